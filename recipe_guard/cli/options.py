@@ -1,0 +1,81 @@
+"""Option types, and the options that several commands share."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from recipe_guard.budget import DEFAULT_MAX_REJECTED
+from recipe_guard.feasibility import HEADS
+
+FOLDER = click.Path(file_okay=False, path_type=Path)
+EXISTING = click.Path(exists=True, path_type=Path)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+
+
+class Number(click.FloatRange):
+    """click lets NaN and infinity through any range."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+class OrAuto(click.ParamType):
+    """A value, or `auto`, which becomes None."""
+
+    def __init__(self, inner: click.ParamType, name: str) -> None:
+        self._inner, self.name = inner, f"{name}|auto"
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return self.name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return None if value == "auto" else self._inner.convert(value, param, ctx)
+
+
+POSITIVE = Number(0, min_open=True)
+NOT_NEGATIVE = Number(0)
+COUNT = click.IntRange(1)
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def switch(name: str, default: bool, help: str) -> Decorator:
+    """A Kaldi-style boolean: `--name true`."""
+    return click.option(name, type=bool, default=str(default).lower(), metavar="true|false", help=help)
+
+
+def automatic(name: str, inner: click.ParamType, metavar: str, help: str) -> Decorator:
+    return click.option(name, type=OrAuto(inner, metavar), default="auto", help=help)
+
+
+data_dir = click.option("--data-dir", type=FOLDER, default="data", help="The prepared data.")
+exp_dir = click.option("--exp-dir", type=FOLDER, default="exp", help="Checkpoints, logs and results.")
+max_rejected = click.option(
+    "--max-rejected",
+    type=Number(0, 1),
+    default=DEFAULT_MAX_REJECTED,
+    help="Stop when a split loses more than this share of its utterances or hours. 1 never stops.",
+)
+max_overrun = click.option(
+    "--max-overrun", type=NOT_NEGATIVE, default=0.1, help="Clamp a segment that overruns by up to so many seconds."
+)
+heads = click.option(
+    "--model",
+    "heads",
+    type=click.Choice(list(HEADS)),
+    default="both",
+    callback=lambda ctx, param, value: HEADS[value],
+    help="The heads in use.",
+)
+backend = click.option(
+    "--backend", type=click.Choice(["auto", "k2", "builtin"]), default="auto", help="auto uses k2 if it imports."
+)
+allow_empty_text = switch("--allow-empty-text", False, "Keep train and dev utterances without words.")

@@ -1,0 +1,122 @@
+"""The stages of prepare.sh."""
+
+from pathlib import Path
+
+import click
+
+from recipe_guard.cli import options
+from recipe_guard.cli.options import COUNT, EXISTING, EXISTING_FILE, EXISTING_FOLDER, FOLDER, NOT_NEGATIVE, POSITIVE
+from recipe_guard.data.layout import DataDir
+from recipe_guard.files import locked
+from recipe_guard.processes import usable_cores
+
+_nj = click.option("--nj", type=COUNT, default=lambda: min(usable_cores(), 16), show_default="cores", help="Processes.")
+_CASES = {"false": None, "true": "upper", "upper": "upper", "lower": "lower"}
+
+
+@click.command()
+@click.argument("name", type=click.Choice(["demo", "an4", "librispeech"]))
+@click.argument("out", type=FOLDER)
+@click.option("--corpus-dir", type=FOLDER, help="Where the corpus is, or is to be downloaded. [default: download/NAME]")
+@options.switch("--full-libri", True, "LibriSpeech: train on all 960 hours, not only the clean 100.")
+def corpus(name: str, out: Path, corpus_dir: Path | None, full_libri: bool) -> None:
+    """Stage -1: get a corpus, and write its splits under OUT."""
+    from recipe_guard.corpora import an4, demo, librispeech
+
+    if name == "demo":
+        demo.prepare(out)
+    elif name == "an4":
+        an4.prepare(corpus_dir, out)
+    else:
+        librispeech.prepare(corpus_dir, out, full_libri)
+
+
+@click.command("import")
+@click.option("--train", type=EXISTING, required=True, help="A Kaldi data directory or a lhotse cuts manifest.")
+@click.option("--dev", type=EXISTING, help="Likewise. [default: a small part of train]")
+@click.option("--test", type=EXISTING, multiple=True, help="Likewise. May be repeated.")
+@options.data_dir
+@click.option("--audio-root", type=EXISTING_FOLDER, help="Where relative audio paths start.")
+@click.option("--channel", type=click.IntRange(0), help="The channel to use, from 0. [default: mix them down]")
+@options.max_overrun
+@options.switch("--allow-pipes", True, "Run the commands in wav.scp.")
+@click.option("--pipe-timeout", type=POSITIVE, default=600.0, help="Seconds that one command may take.")
+@click.option("--max-recording-hours", type=POSITIVE, default=12.0, help="Refuse a longer recording.")
+@options.allow_empty_text
+@click.option(
+    "--normalize-text", type=click.Choice(list(_CASES)), default="false", help="Fold case and drop punctuation."
+)
+@options.max_rejected
+@_nj
+def import_(
+    train: Path,
+    dev: Path | None,
+    test: tuple[Path, ...],
+    data_dir: Path,
+    audio_root: Path | None,
+    channel: int | None,
+    max_overrun: float,
+    allow_pipes: bool,
+    pipe_timeout: float,
+    max_recording_hours: float,
+    allow_empty_text: bool,
+    normalize_text: str,
+    max_rejected: float,
+    nj: int,
+) -> None:
+    """Stage 0: measure the audio, and write lhotse manifests and the ledger."""
+    from recipe_guard.data.import_stage import ImportOptions, name_splits, run_import
+    from recipe_guard.data.tracks import AudioOptions
+
+    audio = AudioOptions(allow_pipes, pipe_timeout, max_recording_hours)
+    settings = ImportOptions(audio_root, channel, max_overrun, allow_empty_text, _CASES[normalize_text], audio)
+    with locked(data_dir):
+        run_import(DataDir(data_dir), name_splits(train, dev, test), settings, nj, max_rejected)
+
+
+@click.command()
+@options.data_dir
+@options.switch("--perturb-speed", False, "Also train on copies at 0.9 and 1.1 times the speed.")
+@options.max_rejected
+@_nj
+def fbank(data_dir: Path, perturb_speed: bool, max_rejected: float, nj: int) -> None:
+    """Stage 1: compute 80-bin fbank features."""
+    from recipe_guard.data.fbank_stage import run_fbank
+
+    with locked(data_dir):
+        run_fbank(DataDir(data_dir), perturb_speed, nj, max_rejected)
+
+
+@click.command()
+@options.data_dir
+@click.option("--vocab-size", type=COUNT, default=500, help="Adjusted if the text cannot support it.")
+@click.option("--bpe-model", type=EXISTING_FILE, help="Use this sentencepiece model instead of training one.")
+@options.max_rejected
+def bpe(data_dir: Path, vocab_size: int, bpe_model: Path | None, max_rejected: float) -> None:
+    """Stage 2: train the tokenizer."""
+    from recipe_guard.data.bpe_stage import run_bpe
+
+    with locked(data_dir):
+        run_bpe(DataDir(data_dir), vocab_size, bpe_model, max_rejected)
+
+
+@click.command()
+@options.data_dir
+@options.heads
+@options.automatic("--min-duration", NOT_NEGATIVE, "SECONDS", "Leave out shorter utterances.")
+@options.automatic("--max-cut-duration", POSITIVE, "SECONDS", "Leave out longer utterances.")
+@options.automatic("--min-tokens-per-second", NOT_NEGATIVE, "RATE", "Leave out sparser transcripts.")
+@options.automatic("--max-tokens-per-second", POSITIVE, "RATE", "Leave out denser transcripts.")
+@click.option("--exclude", type=EXISTING_FILE, help="Leave out the ids that start the lines of this file.")
+@options.max_rejected
+def limits(
+    data_dir: Path, heads: tuple[str, ...], exclude: Path | None, max_rejected: float, **requested: float | None
+) -> None:
+    """Stage 3: derive the limits for train and dev, and show what they cost."""
+    from recipe_guard.data.limits_stage import run_limits
+
+    with locked(data_dir):
+        run_limits(DataDir(data_dir), heads, requested, exclude, max_rejected)
+
+
+COMMANDS = (corpus, import_, fbank, bpe, limits)

@@ -1,0 +1,70 @@
+"""Progress bars on a terminal, plain lines everywhere else."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+_package_log = logging.getLogger("recipe_guard")
+_SECONDS_BETWEEN_PROGRESS_LINES = 30
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno == logging.INFO else f"{record.levelname} "
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{super().format(record)}"
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def _add_handler(handler: logging.Handler) -> None:
+    handler.setFormatter(_Formatter())
+    _package_log.addHandler(handler)
+
+
+def log_to_console(level: int = logging.INFO) -> None:
+    _package_log.handlers.clear()
+    _package_log.setLevel(level)
+    _package_log.propagate = False
+    _add_handler(_AboveBars())
+
+
+def log_to_file(folder: Path, name: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"log-{name}-{time.strftime('%Y-%m-%d-%H-%M-%S')}"
+    _add_handler(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+
+
+def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Iterator[T]:
+    if sys.stderr.isatty() and _package_log.isEnabledFor(logging.INFO):
+        yield from tqdm(items, desc=title, total=total, initial=done, leave=False, dynamic_ncols=True)
+        return
+    last_line = time.monotonic()
+    for count, item in enumerate(items, start=done + 1):
+        yield item
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_PROGRESS_LINES:
+            _package_log.info(f"{title}: {count:,} of {total:,}")
+            last_line = time.monotonic()
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """'a, b, c and 7 more'."""
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def hours(seconds: float) -> str:
+    return f"{seconds / 3600:,.{2 if seconds >= 3600 else 4}f} h"

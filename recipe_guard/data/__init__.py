@@ -1,0 +1,1 @@
+"""From a Kaldi directory or lhotse cuts to features, a tokenizer, limits and batches. Private."""

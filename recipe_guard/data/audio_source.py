@@ -1,0 +1,79 @@
+"""What a line of wav.scp points to, and from which folder."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_ARCHIVE_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
+
+
+class AudioError(Exception):
+    """Why a recording cannot be used. The detail reads on from an utterance's id."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(code, detail)
+        self.code, self.detail = code, detail
+
+
+@dataclass(frozen=True, slots=True)
+class AudioSource:
+    """A file, a place in a Kaldi archive, or a command."""
+
+    path: str = ""
+    offset: int = 0
+    command: str = ""
+    folder: str = ""  # where the command runs; for a missing file, where it was looked for
+    versions: tuple[tuple[int, int], ...] = ()  # size and time of each file that it reads
+    source: str = field(default="", compare=False)  # file:line
+
+
+def search_roots(source_dir: Path, audio_root: Path | None) -> list[Path]:
+    """The folders that relative paths may start from, likeliest first."""
+    if audio_root:
+        return [audio_root.resolve()]
+    as_typed, resolved = Path(os.path.abspath(source_dir)), source_dir.resolve()
+    return list(dict.fromkeys([Path.cwd(), as_typed, *as_typed.parents, resolved, *resolved.parents]))
+
+
+def locate(entry: str, roots: Sequence[Path], source: str = "") -> AudioSource:
+    if entry.endswith("|"):
+        return _locate_pipe(entry[:-1].strip(), roots, source)
+    # The entry as written comes first, so that a file really named like the others is still found.
+    readings = [(entry, 0)]
+    if archive := _ARCHIVE_OFFSET.fullmatch(entry):
+        readings.append((archive[1], int(archive[2])))
+    if len(entry) > 2 and entry[0] == entry[-1] and entry[0] in "\"'":
+        readings.append((entry[1:-1], 0))
+    if "\\" in entry:
+        readings.append((entry.replace("\\", "/"), 0))
+    for name, offset in readings:
+        if path := find_file(name, roots):
+            return AudioSource(path, offset, versions=(_version(path),), source=source)
+    return AudioSource(entry, folder="" if os.path.isabs(entry) else str(roots[0]), source=source)
+
+
+def find_file(name: str, roots: Sequence[Path]) -> str | None:
+    name = os.path.expanduser(name)
+    return next((path for root in roots if os.path.isfile(path := os.path.join(root, name))), None)
+
+
+def _locate_pipe(command: str, roots: Sequence[Path], source: str) -> AudioSource:
+    """Run the command, unchanged, from the folder where most of its words are files."""
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        words = list(lexer)
+    except ValueError:  # an open quote, which the shell will report
+        words = command.split()
+    names = dict.fromkeys(name for word in words for name in (word, word.partition("=")[2]) if name)
+    found = {root: [path for name in names if (path := find_file(name, [root]))] for root in roots}
+    folder = max(roots, key=lambda root: len(found[root]))
+    return AudioSource(command=command, folder=str(folder), versions=tuple(map(_version, found[folder])), source=source)
+
+
+def _version(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,59 @@
+"""A cuts manifest in memory, as columns, at a fraction of the cost of lhotse's objects."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import orjson
+
+from recipe_guard.data.layout import num_frames
+from recipe_guard.data.tokenizer import Tokenizer
+from recipe_guard.errors import RecipeError
+from recipe_guard.files import Json, numbered_lines
+
+TEXTS_AT_A_TIME = 20_000
+
+
+@dataclass
+class CutTable:
+    ids: list[str] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    texts: list[str | None] = field(default_factory=list)  # None: not exactly one transcript
+    lines: list[bytes] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, *paths: Path) -> "CutTable":
+        table = cls()
+        for path in paths:
+            for number, line in numbered_lines(path):
+                try:
+                    cut = orjson.loads(line)
+                    name, seconds, supervisions = cut["id"], float(cut["duration"]), cut.get("supervisions", [])
+                except (ValueError, KeyError, TypeError) as error:
+                    raise RecipeError(
+                        f"{path}:{number} is not a cut as prepare.sh writes them ({error!r}). "
+                        "Remove the file and run prepare.sh again."
+                    ) from None
+                table.ids.append(name)
+                table.seconds.append(seconds)
+                table.texts.append(supervisions[0].get("text") if len(supervisions) == 1 else None)
+                table.lines.append(line)
+        return table
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def frames(self, row: int) -> int:
+        return num_frames(self.seconds[row])
+
+    def cut(self, row: int) -> Json:
+        return dict(orjson.loads(self.lines[row]))
+
+    def source(self, row: int) -> str:
+        """The line of the user's files that the cut came from, if known."""
+        supervisions = self.cut(row).get("supervisions") or [{}]
+        return str((supervisions[0].get("custom") or {}).get("source", ""))
+
+    def tokens(self, tokenizer: Tokenizer) -> Iterator[list[int]]:
+        for start in range(0, len(self), TEXTS_AT_A_TIME):
+            yield from tokenizer.encode([text or "" for text in self.texts[start : start + TEXTS_AT_A_TIME]])

@@ -1,0 +1,260 @@
+"""Stage 1: compute and store features, and write the cuts that training and decoding read."""
+
+import copy
+import hashlib
+import logging
+import math
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import soundfile as sf
+import soxr
+
+from recipe_guard.console import plural, some
+from recipe_guard.data.layout import FEATURE_SETTINGS, FRAME_SECONDS, SAMPLE_RATE, DataDir, num_frames
+from recipe_guard.data.ledger import Verdict, rejected
+from recipe_guard.data.lhotse_source import has_our_features, parts
+from recipe_guard.data.stages import Journal, Stage, remove_unused
+from recipe_guard.files import Json, atomic, digest, read_jsonl, write_jsonl
+from recipe_guard.processes import run_jobs
+
+if TYPE_CHECKING:
+    from lhotse import LilcomChunkyWriter
+
+    from recipe_guard.data.fbank import Array
+
+log = logging.getLogger(__name__)
+
+_SPEEDS = (0.9, 1.1)
+_JOBS_PER_SPLIT = 64
+_JOB_SECONDS = (60, 4096)
+
+
+class _Unusable(Exception):
+    def __init__(self, code: str, detail: str) -> None:
+        self.code, self.detail = code, detail
+
+
+@dataclass(frozen=True)
+class _Job:
+    cuts: list[Json]
+    speed: float
+    archive: Path  # named after all that its content depends on
+
+
+def run_fbank(data: DataDir, perturb_speed: bool, num_workers: int, max_rejected: float) -> None:
+    stage = Stage(data, "fbank", FEATURE_SETTINGS, perturb_speed)
+    if not stage.is_up_to_date():
+        stage.begin()
+        manifests, archives = _extract(data, stage, perturb_speed, num_workers)
+        stage.finish(manifests, lasting=archives)
+    stage.conclude(max_rejected)
+
+
+def _extract(data: DataDir, stage: Stage, perturb_speed: bool, num_workers: int) -> tuple[list[Path], list[Path]]:
+    imported = {split: list(read_jsonl(data.imported_cuts(split))) for split in data.splits()}
+    plan = {split: list(_jobs(cuts, 1.0, data)) for split, cuts in imported.items()}
+    perturbed = []
+    if perturb_speed:
+        with_audio = [cut for cut in imported["train"] if _track_of(cut)]
+        if without := len(imported["train"]) - len(with_audio):
+            log.warning(f"{plural(without, 'cut')} came with features or transforms, and keep their speed.")
+        perturbed = [job for speed in _SPEEDS for job in _jobs(with_audio, speed, data)]
+    every_job = [*(job for jobs in plan.values() for job in jobs), *perturbed]
+    results = _run(data, every_job, num_workers)
+
+    def finished(jobs: Iterable[_Job]) -> Iterator[tuple[_Job, Json, Json]]:
+        for job in jobs:
+            yield from ((job, *pair) for pair in zip(job.cuts, results[job.archive.name], strict=True))
+
+    def write(path: Path, jobs: Iterable[_Job]) -> Path:
+        write_jsonl(path, (_with_features(*item) for item in finished(jobs) if "key" in item[2]))
+        return path
+
+    outputs = [write(data.perturbed_cuts, perturbed)] if perturbed else []
+    sounds: dict[str, dict[str, str]] = {}
+    for split, jobs in plan.items():
+        faults: dict[str, Verdict] = {}
+        sounds[split] = {}
+        for _, cut, result in finished(jobs):
+            if "key" in result:
+                sounds[split][cut["id"]] = result["sound"]
+            else:
+                faults[cut["id"]] = rejected(result["code"], result["detail"])
+        stage.record_verdicts(split, faults)
+        outputs.append(write(data.cuts(split), jobs))
+    _warn_of_shared_audio(sounds)
+    read_from = (p["features"]["storage_path"] for j in every_job for c in j.cuts for p in parts(c) if "features" in p)
+    archives = [data.features / job.archive.name for job in every_job]
+    remove_unused(data.features, [*map(str, archives), *read_from])
+    return outputs, archives
+
+
+def _jobs(cuts: Sequence[Json], speed: float, data: DataDir) -> Iterator[_Job]:
+    def seconds(cut: Json) -> float:
+        return float(cut["duration"] if "duration" in cut else sum(part["duration"] for part in parts(cut)))
+
+    def job(group: list[Json]) -> _Job:
+        audio = [(path, cut["start"], cut["duration"]) if (path := _track_of(cut)) else cut for cut in group]
+        files = dict.fromkeys(name for cut in group for name in _files_of(cut) if os.path.exists(name))
+        versions = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+        return _Job(group, speed, folder / f"{digest(FEATURE_SETTINGS, speed, audio, versions)}.lca")
+
+    folder = data.features.resolve()
+    # Jobs end at ids chosen by their hash, so a small change to the corpus leaves most jobs as they were.
+    share = max(sum(map(seconds, cuts)) / _JOBS_PER_SPLIT, _JOB_SECONDS[0])
+    target = min(2 ** math.ceil(math.log2(share)), _JOB_SECONDS[1])
+    group: list[Json] = []
+    filled = 0.0
+    for cut in cuts:
+        group.append(cut)
+        filled += seconds(cut)
+        if filled >= 2 * target or zlib.crc32(cut["id"].encode()) / 2**32 < seconds(cut) / target:
+            yield job(group)
+            group, filled = [], 0.0
+    if group:
+        yield job(group)
+
+
+def _files_of(cut: Json) -> Iterator[str]:
+    for part in parts(cut):
+        yield from (source["source"] for source in (part.get("recording") or {}).get("sources", []))
+        if "features" in part:
+            yield part["features"]["storage_path"]
+
+
+def _track_of(cut: Json) -> str | None:
+    """The file, if the cut is one that import made from audio."""
+    recording = cut.get("recording")
+    if not recording or "features" in cut or recording.get("transforms") or len(recording["sources"]) > 1:
+        return None
+    (source,) = recording["sources"]
+    is_track = (source["type"], source["channels"], recording["sampling_rate"]) == ("file", [0], SAMPLE_RATE)
+    return str(source["source"]) if is_track else None
+
+
+def _run(data: DataDir, jobs: Sequence[_Job], num_workers: int) -> dict[str, list[Json]]:
+    journal = Journal(data.state / "fbank.journal")
+    by_name = {job.archive.name: job for job in jobs}
+    results = {n: journal.results[n] for n, job in by_name.items() if n in journal.results and job.archive.exists()}
+    if to_do := [job for name, job in by_name.items() if name not in results]:
+        import recipe_guard.data.fbank  # noqa: F401  (torch loads once, before the workers fork)
+    for job, result in run_jobs(_store_features, to_do, num_workers, "Computing features"):
+        results[job.archive.name] = result
+        journal.add(job.archive.name, result)
+    journal.keep_only(results)
+    return results
+
+
+def _store_features(job: _Job) -> list[Json]:
+    import torch
+    from lhotse import LilcomChunkyWriter
+
+    torch.set_num_threads(1)
+    results: list[Json] = []
+    with atomic(job.archive) as scratch, LilcomChunkyWriter(scratch) as writer:
+        for cut in job.cuts:
+            try:
+                results.append(_store(writer, _feature_blocks(cut, job.speed)))
+            except _Unusable as fault:
+                results.append({"code": fault.code, "detail": fault.detail})
+    return results
+
+
+def _store(writer: "LilcomChunkyWriter", blocks: Iterable["Array"]) -> Json:
+    """Blocks written back to back read as one matrix: a key is an offset, then the size of each chunk."""
+    key: list[str] = []
+    frames, sound = 0, hashlib.blake2b(digest_size=8)
+    for block in blocks:
+        if not np.isfinite(block).all():
+            raise _Unusable("non_finite_features", "has NaN or infinite values in its audio or features. Replace it.")
+        key += writer.write("", block).split(",")[bool(key) :]
+        frames += len(block)
+        sound.update(np.ascontiguousarray(block).data)
+    return {"key": ",".join(key), "frames": frames, "sound": sound.hexdigest()}
+
+
+def _feature_blocks(cut: Json, speed: float) -> Iterator["Array"]:
+    from recipe_guard.data.fbank import fbank, fbank_blocks
+
+    path = _track_of(cut)
+    if path is None:
+        yield _load_through_lhotse(cut)
+        return
+    start, length = round(cut["start"] * SAMPLE_RATE), round(cut["duration"] * SAMPLE_RATE)
+    try:
+        with sf.SoundFile(path) as file:
+
+            def read(first: int, last: int) -> "Array":
+                file.seek(start + first)
+                samples: Array = file.read(last - first, dtype="float32")
+                if len(samples) < last - first:
+                    raise sf.SoundFileError("it ends too soon")
+                return samples
+
+            if speed == 1:
+                yield from fbank_blocks(read, length)
+            else:
+                yield fbank(soxr.resample(read(0, length), SAMPLE_RATE * speed, SAMPLE_RATE))
+    except sf.SoundFileError as error:
+        raise _Unusable("audio_unreadable", f"is in a damaged part of {path} ({error}). Replace the file.") from None
+
+
+def _load_through_lhotse(cut: Json) -> "Array":
+    from lhotse.cut.set import deserialize_cut
+
+    from recipe_guard.data.fbank import fbank
+
+    stored = has_our_features(cut)
+    try:
+        built = deserialize_cut(copy.deepcopy(cut))
+        if not stored:
+            return fbank(soxr.resample(built.load_audio().mean(axis=0), built.sampling_rate, SAMPLE_RATE))
+        features: Array = built.load_features().astype(np.float32)
+        if features.shape != (built.num_frames, built.num_features) or not len(features):
+            raise ValueError(f"the stored matrix is {features.shape}, not {built.num_frames} frames long")
+        return features
+    except Exception as error:  # each of lhotse's storage and audio backends has errors of its own
+        what, reason = "features" if stored else "audio", str(error).strip().partition("\n")[0]
+        raise _Unusable(f"{what}_unreadable", f"has {what} that lhotse cannot load ({reason}). Fix the cut.") from None
+
+
+def _with_features(job: _Job, cut: Json, result: Json) -> Json:
+    supervision = next(own for part in parts(cut) for own in part.get("supervisions", []))
+    suffix = "" if job.speed == 1 else f"_sp{job.speed}"
+    keeps_audio = job.speed == 1 and cut["type"] == "MonoCut" and "recording" in cut
+    seconds = cut.get("duration", 0.0)
+    if job.speed != 1 or num_frames(seconds) != result["frames"]:
+        seconds = round(result["frames"] * FRAME_SECONDS, 2)
+    start, channel = (cut["start"], cut["channel"]) if keeps_audio else (0.0, 0)
+    name = supervision["recording_id"] + suffix
+    span = {"id": cut["id"] + suffix, "start": start, "duration": seconds, "channel": channel}
+    features = FEATURE_SETTINGS | {
+        "num_frames": result["frames"],
+        "start": start,
+        "duration": seconds,
+        "storage_type": "lilcom_chunky",
+        "storage_path": str(job.archive),
+        "storage_key": result["key"],
+        "recording_id": name,
+        "channels": channel,
+    }
+    supervisions = [supervision | span | {"start": 0.0, "recording_id": name}]
+    audio = {"recording": cut["recording"]} if keeps_audio else {}
+    return span | {"supervisions": supervisions, "features": features} | audio | {"type": "MonoCut"}
+
+
+def _warn_of_shared_audio(sounds: dict[str, dict[str, str]]) -> None:
+    trained_on = {sound: name for name, sound in sounds["train"].items()}
+    for split, by_id in sounds.items():
+        pairs = [f"{name} = {trained_on[sound]}" for name, sound in by_id.items() if sound in trained_on]
+        if split != "train" and pairs:
+            log.warning(
+                f"{split} has {plural(len(pairs), 'utterance')} with identical audio in train: {some(pairs)}. "
+                "Its WER will flatter the model."
+            )

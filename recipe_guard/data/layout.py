@@ -1,0 +1,83 @@
+"""Where things are in a data directory, and the features that it holds."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from recipe_guard.errors import RecipeError
+from recipe_guard.files import read_json
+
+SAMPLE_RATE = 16_000
+FRAME_SAMPLES = 160
+FRAME_SECONDS = FRAME_SAMPLES / SAMPLE_RATE
+NUM_MEL_BINS = 80
+FEATURE_SETTINGS = {
+    "type": "kaldi-fbank",
+    "num_features": NUM_MEL_BINS,
+    "frame_shift": FRAME_SECONDS,
+    "sampling_rate": SAMPLE_RATE,
+}
+
+FILTERED_SPLITS = ("train", "dev")  # a test set is never filtered
+
+
+def num_frames(seconds: float) -> int:
+    """As lhotse counts them."""
+    return (round(seconds * SAMPLE_RATE) + FRAME_SAMPLES // 2) // FRAME_SAMPLES
+
+
+@dataclass(frozen=True)
+class DataDir:
+    root: Path
+
+    @property
+    def state(self) -> Path:
+        return self.root / ".stages"
+
+    @property
+    def splits_file(self) -> Path:
+        return self.root / "splits.json"
+
+    @property
+    def decoded_audio(self) -> Path:
+        return self.root / "decoded_audio"
+
+    @property
+    def features(self) -> Path:
+        return self.root / "fbank" / "archives"
+
+    @property
+    def perturbed_cuts(self) -> Path:
+        return self.root / "fbank" / "perturbed_train.jsonl.gz"
+
+    @property
+    def lang(self) -> Path:
+        return self.root / "lang_bpe"
+
+    @property
+    def bpe_model(self) -> Path:
+        return self.lang / "bpe.model"
+
+    @property
+    def limits(self) -> Path:
+        return self.root / "limits.json"
+
+    def imported_cuts(self, split: str) -> Path:
+        return self.root / "manifests" / f"cuts_{split}.jsonl.gz"
+
+    def cuts(self, split: str) -> Path:
+        return self.root / "fbank" / f"cuts_{split}.jsonl.gz"
+
+    def ledger(self, split: str) -> Path:
+        return self.root / "ledger" / f"{split}.jsonl"
+
+    def references(self, split: str) -> Path:
+        return self.root / "references" / f"{split}.jsonl"
+
+    def splits(self) -> list[str]:
+        return list(read_json(self.prepared(self.splits_file))["splits"])
+
+    def prepared(self, path: Path) -> Path:
+        """`path`, which an earlier stage must have written."""
+        if not path.exists():
+            raise RecipeError(f"{path} does not exist. Run the earlier stages: prepare.sh --data-dir {self.root}")
+        return path

@@ -1,0 +1,120 @@
+"""One row for each input utterance: kept, repaired or rejected, and why."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from recipe_guard.budget import Amount, over_budget
+from recipe_guard.files import FORMAT_VERSION, Json, check_format_version, read_jsonl, write_jsonl
+
+Status = Literal["kept", "repaired", "rejected"]
+STATUSES: tuple[Status, ...] = ("kept", "repaired", "rejected")
+_EXAMPLES_PER_CAUSE = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    status: Status
+    code: str
+    detail: str  # reads on from the utterance's id, and ends with the remedy
+    source: str = ""  # the guilty line, where that is not the utterance's own
+    requested: bool = False  # the user asked for this drop, so it is outside the budget
+
+
+def rejected(code: str, detail: str, source: str = "", requested: bool = False) -> Verdict:
+    return Verdict("rejected", code, detail, source, requested)
+
+
+def repaired(code: str, detail: str, source: str = "") -> Verdict:
+    return Verdict("repaired", code, detail, source)
+
+
+def printable(text: str) -> str:
+    """Spell out the bytes that were not UTF-8, which JSON cannot hold."""
+    return text if text.isascii() else text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+@dataclass(slots=True)
+class Row:
+    id: str
+    seconds: float
+    source: str
+    status: Status = "kept"
+    stage: str = ""
+    code: str = ""
+    detail: str = ""
+    requested: bool = False
+
+    def record(self, stage: str, verdict: Verdict) -> None:
+        """A rejection stands, and replaces a repair."""
+        if self.status != "rejected":
+            self.status, self.stage, self.code = verdict.status, stage, verdict.code
+            self.detail, self.requested = printable(verdict.detail), verdict.requested
+            self.source = printable(verdict.source) or self.source
+
+    def to_json(self) -> Json:
+        row = {"id": self.id, "status": self.status, "seconds": round(self.seconds, 4), "source": self.source}
+        if self.status != "kept":
+            row |= {"stage": self.stage, "code": self.code, "detail": self.detail, "requested": self.requested}
+        return row | {"format_version": FORMAT_VERSION}
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.id} {self.detail}"
+
+
+def write_ledger(path: Path, rows: Iterable[Row]) -> None:
+    write_jsonl(path, (row.to_json() for row in rows))
+
+
+def read_ledger(path: Path) -> Iterator[Row]:
+    for row in read_jsonl(path):
+        check_format_version(row.pop("format_version"), path)
+        yield Row(**row)
+
+
+class Tally:
+    """The totals of a split, and a few examples of each cause."""
+
+    def __init__(self, split: str, rows: Iterable[Row] = ()) -> None:
+        self.split = split
+        self.total = Amount()
+        self.by_status = {status: Amount() for status in STATUSES}
+        self.by_cause: dict[tuple[str, Status, str], Amount] = defaultdict(Amount)
+        self.examples: dict[tuple[str, Status, str], list[Row]] = defaultdict(list)
+        self.requested = Amount()
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Row) -> None:
+        self.total.add(row.seconds)
+        self.by_status[row.status].add(row.seconds)
+        if row.requested:
+            self.requested.add(row.seconds)
+        if row.status != "kept":
+            cause = (row.stage, row.status, row.code)
+            self.by_cause[cause].add(row.seconds)
+            if len(self.examples[cause]) < _EXAMPLES_PER_CAUSE:
+                self.examples[cause].append(row)
+
+    def causes(self, stages: Collection[str] | None = None) -> Iterator[str]:
+        for cause, amount in sorted(self.by_cause.items(), key=lambda item: -item[1].utterances):
+            stage, status, code = cause
+            if stages is None or stage in stages:
+                lines = [f"{self.split}: {status} {amount}: {code}", *map(str, self.examples[cause])]
+                if (unshown := amount.utterances - len(self.examples[cause])) > 0:
+                    lines.append(f"and {unshown:,} more")
+                yield "\n    ".join(lines)
+
+    def totals(self) -> str:
+        parts = (f"{status} {amount}" for status, amount in self.by_status.items())
+        on_request = f", {self.requested.utterances:,} of them on request" if self.requested.utterances else ""
+        return f"{self.split}: {', '.join(parts)}{on_request}"
+
+    def reason_to_stop(self, max_rejected: float) -> str | None:
+        lost = self.by_status["rejected"]
+        if lost.utterances == self.total.utterances:
+            return f"{self.split}: nothing is left of its {self.total}."
+        unasked = Amount(lost.utterances - self.requested.utterances, lost.seconds - self.requested.seconds)
+        return over_budget(self.split, unasked, self.total, max_rejected)

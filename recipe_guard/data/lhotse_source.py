@@ -1,0 +1,91 @@
+"""A lhotse cuts manifest as a source to import."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from recipe_guard.data.audio_source import find_file, locate
+from recipe_guard.data.cut_audit import audit_cuts, trim
+from recipe_guard.data.layout import FEATURE_SETTINGS
+from recipe_guard.data.ledger import rejected
+from recipe_guard.data.utterance import Utterance
+from recipe_guard.files import Json
+
+
+def read_cuts_source(path: Path, roots: Sequence[Path], max_overrun: float, allow_pipes: bool) -> list[Utterance]:
+    by_id: dict[str, Utterance] = {}
+    for utterance in audit_cuts(path, max_overrun):
+        if utterance.cut:
+            _adopt(utterance, utterance.cut, roots, allow_pipes)
+        first = by_id.setdefault(utterance.id, utterance)
+        if _content(first) != _content(utterance):
+            detail = f"is also the id of another utterance, at {first.source}. Rename or remove one."
+            first.judge(rejected("repeated_id", detail, utterance.source))
+    return list(by_id.values())
+
+
+def _content(utterance: Utterance) -> tuple[object, ...]:
+    return utterance.text, utterance.start, utterance.end, utterance.audio, utterance.cut
+
+
+def parts(cut: Json) -> Iterator[Json]:
+    """The plain cuts that a cut is made of."""
+    if "tracks" in cut:
+        for track in cut["tracks"]:
+            yield from parts(track["cut"])
+    else:
+        yield cut
+
+
+def has_our_features(cut: Json) -> bool:
+    def fits(features: Json | None) -> bool:
+        if not features or "fbank" not in features["type"] or "whisper" in features["type"]:
+            return False
+        return all(features[name] == value for name, value in FEATURE_SETTINGS.items() if name != "type")
+
+    return cut["type"] != "MultiCut" and all(
+        fits(part.get("features")) or part.get("type") == "PaddingCut" or "feat_value" in part for part in parts(cut)
+    )
+
+
+def _adopt(utterance: Utterance, cut: Json, roots: Sequence[Path], allow_pipes: bool) -> None:
+    """Read plain audio as we do Kaldi's. Leave stored features, mixes and transforms to lhotse."""
+    use_features = has_our_features(cut)
+    sources = [source for part in parts(cut) for source in (part.get("recording") or {}).get("sources", [])]
+    if not use_features and not sources:
+        detail = "has no audio, and its features are not 80-bin fbank of 16 kHz audio. Attach its recording."
+        utterance.judge(rejected("bad_features", detail))
+    elif not use_features and _is_plain_audio(cut):
+        (source,), channel = sources, cut["channel"]
+        entry = source["source"] + (" |" if source["type"] == "command" else "")
+        utterance.audio, utterance.recording_id = locate(entry, roots, utterance.source), cut["recording"]["id"]
+        if isinstance(channel, int) and len(source["channels"]) > 1:
+            utterance.channel = source["channels"].index(channel)
+        utterance.end = cut["start"] + utterance.start + utterance.seconds
+        utterance.start, utterance.cut = cut["start"] + utterance.start, None
+    elif not use_features and not allow_pipes and any(source["type"] == "command" for source in sources):
+        utterance.judge(rejected("pipe_refused", "comes from a command. See --allow-pipes."))
+    else:
+        for source in sources:
+            if source["type"] == "file":
+                source["source"] = find_file(source["source"], roots) or source["source"]
+        for part in parts(cut):
+            if features := part.get("features"):
+                features["storage_path"] = _find_storage(features["storage_path"], roots)
+        if "tracks" not in cut and not utterance.verdict:
+            utterance.cut = trim(cut, cut["supervisions"][0], utterance)
+
+
+def _find_storage(name: str, roots: Sequence[Path]) -> str:
+    return next((str(root / name) for root in roots if name and (root / name).exists()), name)
+
+
+def _is_plain_audio(cut: Json) -> bool:
+    recording = cut.get("recording")
+    if not recording or len(recording["sources"]) != 1:
+        return False
+    (source,), channel = recording["sources"], cut["channel"]
+    return (
+        source["type"] in ("file", "command")
+        and all(transform["name"] == "Resample" for transform in recording.get("transforms") or [])
+        and (channel == source["channels"] or channel in source["channels"])
+    )

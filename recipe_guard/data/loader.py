@@ -1,0 +1,120 @@
+"""Loading planned batches of cuts, in lhotse's shape."""
+
+import random
+import signal
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lhotse.cut.set import deserialize_cut
+from lhotse.dataset import SpecAugment
+from lhotse.utils import LOG_EPSILON, supervision_to_frames
+from torch.utils.data import DataLoader
+
+from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.layout import FRAME_SECONDS, NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.files import digest
+from recipe_guard.guards.batch import Batch
+from recipe_guard.guards.dataset import GuardedDataset
+from recipe_guard.processes import exit_with_parent
+
+
+class _Row(NamedTuple):
+    number: int
+    id: str
+    duration: float
+    source: str
+
+
+def seed_everything(*parts: object) -> None:
+    seed = int(digest(*parts), 16) % 2**32
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def load_features(cut: Any) -> torch.Tensor:
+    features = torch.from_numpy(cut.load_features()).float()
+    if features.dim() != 2 or features.size(1) != NUM_MEL_BINS:
+        raise ValueError(f"the features are {tuple(features.shape)}, not (frames, {NUM_MEL_BINS})")
+    return features
+
+
+class _Collate:
+    """Like lhotse's `K2SpeechRecognitionDataset`, but it augments before padding and asserts nothing."""
+
+    def __init__(self, table: CutTable, augment: bool) -> None:
+        self._table = table
+        self._augment = SpecAugment(time_warp_factor=20, frames_mask_size=25) if augment else None
+
+    def __getitem__(self, rows: Sequence[_Row]) -> Batch:
+        cuts = [deserialize_cut(self._table.cut(row.number)) for row in rows]
+        features = [load_features(cut) for cut in cuts]
+        if self._augment:
+            features = [self._augment(matrix.unsqueeze(0))[0] for matrix in features]
+        pairs = [(index, supervision) for index, cut in enumerate(cuts) for supervision in cut.supervisions]
+        spans = [self._span(supervision, cuts[index], len(features[index])) for index, supervision in pairs]
+        return {
+            "inputs": torch.nn.utils.rnn.pad_sequence(features, batch_first=True, padding_value=LOG_EPSILON),
+            "supervisions": {
+                "sequence_idx": torch.tensor([index for index, _ in pairs], dtype=torch.int32),
+                "start_frame": torch.tensor([start for start, _ in spans], dtype=torch.int32),
+                "num_frames": torch.tensor([length for _, length in spans], dtype=torch.int32),
+                "text": [supervision.text for _, supervision in pairs],
+            },
+            "cut_ids": [row.id for row in rows],
+            "sources": [row.source for row in rows],
+        }
+
+    @staticmethod
+    def _span(supervision: Any, cut: Any, frames: int) -> tuple[int, int]:
+        start, length = supervision_to_frames(supervision, FRAME_SECONDS, SAMPLE_RATE)
+        if start + length > frames + 1:  # one frame is rounding
+            raise ValueError(f"its supervision ends at frame {start + length}, but it has {frames}")
+        if start > 0 and len(cut.supervisions) == 1:
+            raise ValueError(f"its supervision starts {supervision.start} s in; trim the cut to it")
+        return start, min(length, frames - start)
+
+
+class _PlannedBatches(torch.utils.data.Dataset[Batch | None]):
+    def __init__(self, table: CutTable, plan: Sequence[Sequence[int]], seed: str | None, guarded: bool) -> None:
+        self._table, self._plan, self._seed = table, plan, seed
+        collate = _Collate(table, augment=seed is not None)
+        self._load = GuardedDataset(collate) if guarded else collate
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __getitem__(self, index: int) -> Batch | None:
+        table, rows = self._table, self._plan[index]
+        if not rows:
+            return None
+        if self._seed is not None:  # a seed per batch: a resumed run, with any workers, augments alike
+            seed_everything(self._seed, rows)
+        return self._load[[_Row(row, table.ids[row], table.seconds[row], table.source(row)) for row in rows]]
+
+
+def load_batches(
+    table: CutTable, plan: Sequence[Sequence[int]], augment_seed: str | None, num_workers: int, guarded: bool
+) -> Iterable[Batch | None]:
+    """A batch for each list of rows in `plan`, and None for an empty list. No seed, no SpecAugment."""
+    return DataLoader(
+        _PlannedBatches(table, plan, augment_seed, guarded),
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=num_workers,
+        worker_init_fn=_start_worker,
+        multiprocessing_context="fork" if num_workers else None,
+    )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(_: int) -> None:
+    # A scheduler signals the whole job. The trainer still needs its workers until it has saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    exit_with_parent()

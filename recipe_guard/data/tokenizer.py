@@ -1,0 +1,49 @@
+"""A sentencepiece model with icefall's special symbols."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import sentencepiece as spm
+
+from recipe_guard.errors import RecipeError
+from recipe_guard.files import digest
+
+SPECIAL_PIECES = ("<blk>", "<sos/eos>", "<unk>")
+BLANK_ID = 0
+_TEXTS_PER_THREAD = 1000
+
+
+class Tokenizer:
+    def __init__(self, model: bytes, name: str = "the tokenizer") -> None:
+        self.model = model
+        self._processor = spm.SentencePieceProcessor()
+        try:
+            self._processor.LoadFromSerializedProto(model)
+        except RuntimeError:
+            raise RecipeError(f"{name} is not a sentencepiece model.") from None
+        self.pieces: list[str] = [self._processor.id_to_piece(i) for i in range(self._processor.get_piece_size())]
+        if self.pieces[:1] != [SPECIAL_PIECES[BLANK_ID]]:
+            raise RecipeError(
+                f"{name} starts with the pieces {self.pieces[:3]}, but piece 0 must be <blk>, as in icefall. "
+                "Leave out --bpe-model to have one trained."
+            )
+        self.unknown_id: int = self._processor.unk_id()
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        return cls(path.read_bytes(), str(path))
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.pieces)
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if len(texts) < _TEXTS_PER_THREAD:  # given a list, sentencepiece starts threads
+            return [self._processor.encode(text) for text in texts]
+        return list(self._processor.encode(list(texts), num_threads=min(len(texts) // _TEXTS_PER_THREAD, 8)))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return " ".join(self._processor.decode(list(tokens)).split())

@@ -1,0 +1,17 @@
+"""Errors whose message is all that a user needs. The command line prints them without a traceback."""
+
+
+class RecipeError(Exception):
+    """Bad data or a failed run."""
+
+    exit_code = 1
+
+
+class UsageError(RecipeError):
+    """Options that cannot work."""
+
+    exit_code = 2
+
+
+class TrainingStopped(RecipeError):
+    """A guard ended the run. The message names the cause."""

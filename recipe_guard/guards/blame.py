@@ -1,0 +1,88 @@
+"""When a pass fails: which utterances are guilty, or is it the model?"""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from recipe_guard.guards import batch as batches
+from recipe_guard.guards.batch import Batch, Fault
+from recipe_guard.guards.model_state import first_non_finite
+from recipe_guard.guards.passes import Pass, Passes
+
+SMALLEST_SCALE = 2.0**-16  # no sound gradient overflows fp16 here
+
+
+@dataclass
+class Outcome:
+    batch: Batch | None = None  # what the gradient in the model comes from
+    result: Pass = field(default_factory=Pass)
+    faults: list[Fault] = field(default_factory=list)
+    overflowed: bool = False  # only the fp16 scale was too high
+    model_fault: str = ""  # a failure for which no utterance is to blame
+    error: Exception | None = None  # the exception behind it
+    fails_everything: bool = False  # sound data fails too
+
+
+def run_and_blame(passes: Passes, batch: Batch, scale: Tensor | float | None) -> Outcome:
+    """Get the gradient of as much of the batch as is sound. `scale` is a tensor under fp16."""
+    outcome = Outcome()
+    safe_scale = SMALLEST_SCALE if isinstance(scale, Tensor) else scale
+    while True:
+        result = passes.run(batch, scale)
+        if result.code == "non_finite_gradient" and isinstance(scale, Tensor):
+            result = passes.run(batch, safe_scale)
+            outcome.overflowed = not result.code
+        if not result.code:
+            outcome.batch, outcome.result = batch, result
+            passes.last_good = batch
+            return outcome
+        if outcome.model_fault:  # the second time that it fails with nobody guilty
+            break
+
+        guilty = None if _sound_data_fails(passes, safe_scale) else _bisect(passes, batch, safe_scale, result)
+        count = batches.size(batch)
+        # Until something has worked, a batch in which everything fails shows nothing about the data.
+        unproven = passes.last_good is None and result.code != "out_of_memory"
+        if guilty is None or (unproven and len(guilty) == count):
+            outcome.fails_everything = guilty is None or count > 1
+            outcome.model_fault, outcome.error = _explain(passes, batch, safe_scale, result), result.error
+            break
+        if not guilty:
+            outcome.model_fault, outcome.error = _explain(passes, batch, safe_scale, result), result.error
+            continue
+        outcome.faults += [
+            batches.fault_of(batch, row, failure.code, f"{failure.detail}. Check its features and transcript.")
+            for row, failure in guilty.items()
+        ]
+        if len(guilty) == count:
+            break
+        batch = batches.select(batch, [row for row in range(count) if row not in guilty])
+    passes.undo()
+    return outcome
+
+
+def _sound_data_fails(passes: Passes, scale: float | None) -> bool:
+    if passes.last_good is None:
+        return False
+    texts = passes.last_good["supervisions"]["text"]
+    control = batches.select(passes.last_good, [max(range(len(texts)), key=lambda row: len(texts[row]))])
+    return bool(passes.run(control, scale).code)
+
+
+def _bisect(passes: Passes, batch: Batch, scale: float | None, failure: Pass, first: int = 0) -> dict[int, Pass]:
+    """The rows, of a batch that failed, which fail alone."""
+    if batches.size(batch) == 1:
+        return {first: failure}
+    guilty: dict[int, Pass] = {}
+    for half in batches.halves(batch):
+        if (result := passes.run(half, scale)).code:
+            guilty |= _bisect(passes, half, scale, result, first)
+        first += batches.size(half)
+    return guilty
+
+
+def _explain(passes: Passes, batch: Batch, scale: float | None, failure: Pass) -> str:
+    if not failure.code.startswith("non_finite"):
+        return f"The batch {failure.detail}"
+    place = first_non_finite(passes.model, lambda: passes.run(batch, scale))
+    return f"The batch {failure.detail}; the first value that is not finite is in {place}"

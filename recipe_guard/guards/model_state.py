@@ -1,0 +1,99 @@
+"""Running a model without leaving a trace, and finding where it is not finite."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+class Buffers:
+    """A copy of a model's buffers, which a failed forward pass may poison, as it does BatchNorm's."""
+
+    def __init__(self, owners: list[tuple[nn.Module, str]]) -> None:
+        self._copies = [(module, name, getattr(module, name).clone()) for module, name in owners]
+
+    @staticmethod
+    def owners(model: nn.Module) -> list[tuple[nn.Module, str]]:
+        return [(module, name) for module in model.modules() for name, _ in module.named_buffers(recurse=False)]
+
+    def restore(self) -> None:
+        for module, name, copy in self._copies:
+            if (buffer := getattr(module, name)).shape == copy.shape:
+                buffer.detach().copy_(copy)
+            else:
+                setattr(module, name, copy.clone())
+
+
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+@contextmanager
+def undisturbed(model: nn.Module, training: bool) -> Iterator[None]:
+    """Afterwards the model's mode, buffers and gradients and every random stream are as they were."""
+    device = device_of(model)
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    buffers, python_state, numpy_state = Buffers(Buffers.owners(model)), random.getstate(), np.random.get_state()
+    try:
+        with in_mode(model, training), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        buffers.restore()
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+def non_finite_names(tensors: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in tensors.items() if not _is_finite(value)]
+
+
+def first_non_finite(model: nn.Module, run: Callable[[], object]) -> str:
+    """Where `run`, a forward and backward pass, first goes wrong."""
+    if names := non_finite_names(dict(model.named_parameters())):
+        return f"the weight {names[0]}"
+    outputs: list[str] = []
+
+    def watch(name: str) -> Callable[..., None]:
+        def hook(module: nn.Module, _: Any, output: Any) -> None:
+            if not outputs and not _is_finite(output):
+                outputs.append(f"the output of {name or 'the model'} ({type(module).__name__})")
+
+        return hook
+
+    hooks = []
+    for name, module in model.named_modules():
+        with suppress(RuntimeError):  # a scripted module takes no hooks
+            hooks.append(module.register_forward_hook(watch(name)))
+    try:
+        run()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    # Backward runs from the last parameter to the first.
+    gradients = non_finite_names({name: parameter.grad for name, parameter in model.named_parameters()})
+    return outputs[0] if outputs else f"the gradient of {gradients[-1]}" if gradients else "the loss"
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not value.is_floating_point() or bool(value.isfinite().all())
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return all(map(_is_finite, value)) if isinstance(value, list | tuple) else True

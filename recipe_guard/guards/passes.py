@@ -1,0 +1,119 @@
+"""One rank's forward and backward pass over a batch, in as many pieces as memory demands."""
+
+import math
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recipe_guard.guards import batch as batches
+from recipe_guard.guards.batch import Batch
+from recipe_guard.guards.failures import describe, is_fatal, is_out_of_memory, release_memory
+from recipe_guard.guards.model_state import Buffers
+
+LossFunction = Callable[[Batch], Tensor | tuple[Tensor, Mapping[str, Any]]]
+
+_NEARLY = 0.9  # a batch this close to one that did not fit is not worth trying whole
+
+
+@dataclass
+class Pass:
+    loss: float = 0.0
+    info: dict[str, Any] = field(default_factory=dict)
+    code: str = ""  # of the failure, if it failed
+    detail: str = ""
+    error: Exception | None = None
+
+
+class Passes:
+    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
+        self.model, self.loss_fn = model, loss_fn
+        self.parameters = list(model.parameters())
+        self.too_big: list[tuple[int, int]] = []  # (utterances, frames) of what ran out of memory
+        self.last_good: Batch | None = None
+        self._buffer_owners = Buffers.owners(model)
+        # A mask of -inf is a buffer too.
+        self._finite_buffers = [
+            (module, name)
+            for module, name in self._buffer_owners
+            if (buffer := getattr(module, name)).is_floating_point() and buffer.isfinite().all()
+        ]
+        self._buffers = Buffers([])
+        self._is_clean = True
+
+    def begin_step(self) -> None:
+        self._buffers, self._is_clean = Buffers(self._buffer_owners), True
+        self._drop_gradients()
+
+    def undo(self) -> None:
+        """Take back every pass since `begin_step`."""
+        if not self._is_clean:
+            self._buffers.restore()
+            self._drop_gradients()
+            self._is_clean = True
+
+    def run(self, batch: Batch, scale: Tensor | float | None) -> Pass:
+        """Leave the gradient of `scale` times the loss in the model. With no scale, run forward only."""
+        while True:
+            self.undo()
+            self._is_clean = False
+            pieces, total, info = self._pieces(batch), [], dict[str, Any]()
+            try:
+                for piece in pieces:
+                    total.append(self.run_whole(piece, scale, info))
+                return self._verdict(torch.stack(total).sum(), info)
+            except Exception as error:
+                if is_fatal(error):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # they hold the activations
+                if not is_out_of_memory(error):
+                    return Pass(code="model_error", detail=f"makes the model raise {describe(error)}", error=error)
+                reason = describe(error)
+            self.undo()
+            release_memory()
+            if batches.size(piece) == 1:
+                return Pass(code="out_of_memory", detail=f"does not fit in memory even alone ({reason})")
+            self.too_big.append(tuple(piece["inputs"].shape[:2]))
+
+    def run_whole(self, batch: Batch, scale: Tensor | float | None, info: dict[str, Any]) -> Tensor:
+        # Each rank works alone: a failure inside DDP's synchronised backward could not be recovered from.
+        alone = getattr(self.model, "no_sync", nullcontext)
+        with alone(), torch.set_grad_enabled(scale is not None):
+            result = self.loss_fn(batch)
+            loss, own_info = (result, {}) if isinstance(result, Tensor) else result
+            loss = loss.sum()
+            if scale is not None:
+                (loss * scale).backward()
+        for name, value in own_info.items():
+            info[name] = info.get(name, 0) + (value.detach() if isinstance(value, Tensor) else value)
+        return loss.detach().float()
+
+    def _pieces(self, batch: Batch) -> list[Batch]:
+        count, frames = batch["inputs"].shape[:2]
+        if count > 1 and any(frames >= _NEARLY * t and count * frames >= _NEARLY * b * t for b, t in self.too_big):
+            return [piece for half in batches.halves(batch) for piece in self._pieces(half)]
+        return [batch]
+
+    def _verdict(self, loss: Tensor, info: dict[str, Any]) -> Pass:
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        buffers = [getattr(module, name) for module, name in self._finite_buffers]
+        # The step's one wait for the device.
+        values = torch.stack([loss, _norm(gradients, loss), _norm(buffers, loss)]).tolist()
+        for value, what in zip(values, ("loss", "gradient", "buffer"), strict=True):
+            if not math.isfinite(value):
+                return Pass(values[0], info, f"non_finite_{what}", f"gives a {what} that is not finite")
+        return Pass(values[0], info)
+
+    def _drop_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def _norm(tensors: list[Tensor], like: Tensor) -> Tensor:
+    if not tensors:
+        return torch.zeros_like(like)
+    return torch.stack(torch._foreach_norm(tensors)).float().norm().to(like.device)

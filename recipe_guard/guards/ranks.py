@@ -1,0 +1,56 @@
+"""Keeping ranks in step: each works alone, then all vote, then one reduction joins their gradients."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from recipe_guard.errors import RecipeError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Every rank must construct this, and call its methods, in the same order."""
+
+    def __init__(self) -> None:
+        is_distributed = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if is_distributed else 0
+        self.world_size = dist.get_world_size() if is_distributed else 1
+        # Votes go over the CPU: they need no wait for the GPU, and still work after a CUDA error.
+        needs_group = self.world_size > 1 and dist.get_backend() != "gloo"
+        self._votes = dist.new_group(backend="gloo") if needs_group else None
+
+    def gather(self, value: T) -> list[T]:
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        with self._in_contact():
+            dist.all_gather_object(values, value, self._votes)
+        return values
+
+    def average_gradients(self, parameters: Sequence[nn.Parameter], unused: Collection[int] = ()) -> None:
+        """As DDP would. A rank without a gradient adds zeros; those `unused` on every rank stay without."""
+        if self.world_size == 1:
+            return
+        used = [parameter for index, parameter in enumerate(parameters) if index not in unused]
+        for dtype in dict.fromkeys(parameter.dtype for parameter in used):
+            group = [parameter for parameter in used if parameter.dtype == dtype]
+            flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in group])
+            with self._in_contact():
+                dist.all_reduce(flat.div_(self.world_size))
+            for parameter, values in zip(group, flat.split([p.numel() for p in group]), strict=True):
+                if parameter.grad is None:
+                    parameter.grad = torch.empty_like(parameter)
+                parameter.grad.copy_(values.view(parameter.shape))
+
+    @contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise RecipeError(f"Rank {self.rank} lost contact with another rank: {reason}") from error

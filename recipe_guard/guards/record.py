@@ -1,0 +1,117 @@
+"""What training left out and why: the event log, the saved batches and the running totals."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from recipe_guard.budget import Amount, over_budget
+from recipe_guard.console import plural, some
+from recipe_guard.files import FORMAT_VERSION, Json
+from recipe_guard.guards.batch import Batch, Fault
+from recipe_guard.guards.saved_batch import save_batch
+
+log = logging.getLogger(__name__)
+
+_LINES_PER_CAUSE = 5
+_FEWEST_TO_ESTIMATE_FROM = 1000
+
+
+@dataclass
+class Counts:
+    steps: int = 0  # attempted
+    updates: int = 0
+    utterances: int = 0  # trained on, over all epochs
+    seconds: float = 0.0
+    failed_steps: int = 0
+    overflows: int = 0
+    splits: int = 0
+
+
+@dataclass
+class Record:
+    """Each rank writes its own events. The totals are the same on every rank."""
+
+    folder: Path
+    rank: int
+    max_saved_bytes: int
+    counts: Counts = field(default_factory=Counts)
+    rejected: dict[str, dict[str, Fault]] = field(default_factory=lambda: defaultdict(dict))
+    expected: dict[str, Amount] = field(default_factory=dict)
+    seen: dict[str, Amount] = field(default_factory=lambda: defaultdict(Amount))
+    _logged: Counter[str] = field(default_factory=Counter)
+
+    def event(self, code: str, action: str, detail: str, ids: Sequence[str] = (), **more: Any) -> None:
+        row = {"code": code, "action": action, "ids": list(ids), "detail": detail, "rank": self.rank}
+        row |= {"step": self.counts.steps, **more, "format_version": FORMAT_VERSION}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / f"events{f'-rank{self.rank}' if self.rank else ''}.jsonl").open("ab") as file:
+            file.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
+        self._logged[code] += 1
+        if self._logged[code] <= _LINES_PER_CAUSE:
+            saved = f" The batch is in {more['batch']}." if more.get("batch") else ""
+            log.warning(f"{detail} [{code}: {action}]{saved}")
+        elif self._logged[code] == _LINES_PER_CAUSE + 1:
+            log.warning(f"Further events of the kind {code} go only to {self.folder}.")
+
+    def save(self, batch: Batch | None, faults: Sequence[Fault], note: str = "") -> str | None:
+        if not batch or "inputs" not in batch:
+            return None
+        name = f"batch-step{self.counts.steps}-rank{self.rank}"
+        path = save_batch(self.folder / "batches", name, batch, faults, note, self.max_saved_bytes)
+        return str(path) if path else None
+
+    def report(self, split: str, faults: Iterable[Fault], action: str, batch: Batch | None = None) -> None:
+        """Each utterance is reported once, however many epochs meet it."""
+        faults = list(faults)
+        if new := [fault for fault in faults if fault.id not in self.rejected[split]]:
+            in_batch = batch is not None and any(fault.id in batch.get("cut_ids", ()) for fault in new)
+            path = self.save(batch, faults) if in_batch else None
+            for fault in new:
+                self.event(fault.code, action, str(fault), [fault.id], split=split, batch=path)
+
+    def reject(self, split: str, faults: Iterable[Fault]) -> None:
+        for fault in faults:
+            self.rejected[split].setdefault(fault.id, fault)
+
+    def reason_to_stop(self, split: str, max_rejected: float, is_final: bool = False) -> str | None:
+        total = self.expected.get(split, self.seen[split])
+        if split not in self.expected and total.utterances < (1 if is_final else _FEWEST_TO_ESTIMATE_FROM):
+            return None
+        faults = [fault for fault in self.rejected[split].values() if not fault.requested]
+        reason = over_budget(split, Amount(len(faults), sum(fault.seconds for fault in faults)), total, max_rejected)
+        causes = ", ".join(f"{count} {code}" for code, count in Counter(f.code for f in faults).most_common())
+        return reason and f"{reason} The causes: {causes}; see {self.folder}."
+
+    def summary(self) -> str:
+        counts = self.counts
+        trained = Amount(counts.utterances, counts.seconds)
+        lines = [f"Trained on {trained}, counting every epoch, in {plural(counts.updates, 'update')}."]
+        for split, faults in self.rejected.items():
+            by_code = defaultdict(list)
+            for fault in faults.values():
+                by_code[fault.code].append(fault)
+            for code, group in by_code.items():
+                amount = Amount(len(group), sum(fault.seconds for fault in group))
+                lines.append(f"Left out of {split}: {amount}, {code}: {some([fault.id for fault in group])}.")
+        if len(lines) == 1:
+            lines.append("No utterance was left out.")
+        notes = {
+            "Steps that made no update because they failed": counts.failed_steps,
+            "Steps skipped to lower the fp16 scale": counts.overflows,
+            "Batch sizes that were split to fit in memory": counts.splits,
+        }
+        return "\n".join([*lines, *(f"{what}: {count:,}." for what, count in notes.items() if count)])
+
+    def state_dict(self) -> Json:
+        rejected = {split: [asdict(fault) for fault in faults.values()] for split, faults in self.rejected.items()}
+        return {"counts": asdict(self.counts), "rejected": rejected}
+
+    def load_state_dict(self, state: Json) -> None:
+        self.counts = Counts(**state["counts"])
+        for split, faults in state["rejected"].items():
+            self.reject(split, (Fault(**fault) for fault in faults))

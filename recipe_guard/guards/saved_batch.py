@@ -1,0 +1,91 @@
+"""Offending batches on disk, in a form that plain `torch.load` opens."""
+
+import logging
+import pickle
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from recipe_guard.errors import RecipeError
+from recipe_guard.files import FORMAT_VERSION, atomic, check_format_version
+from recipe_guard.guards.batch import Batch, Fault
+
+log = logging.getLogger(__name__)
+
+_OVERHEAD_BYTES = 1 << 14
+
+
+def save_batch(folder: Path, name: str, batch: Batch, faults: Sequence[Fault], note: str, cap: int) -> Path | None:
+    """Returns None if the folder would then hold more than `cap` bytes, or if the disk refuses."""
+    inputs = batch["inputs"]
+    used = sum(path.stat().st_size for path in folder.glob("*.pt"))
+    if used + inputs.numel() * inputs.element_size() + _OVERHEAD_BYTES > cap:
+        return None
+    findings = [asdict(fault) for fault in faults] or [{"id": "", "code": "model_fault", "detail": note}]
+    # uuid4 comes from the operating system, so no seed can make two names collide.
+    path = folder / f"{name}-{uuid.uuid4().hex[:8]}.pt"
+    try:
+        with atomic(path) as scratch:
+            torch.save(_plain(batch) | {"findings": findings, "format_version": FORMAT_VERSION}, scratch)
+    except (OSError, RuntimeError) as error:
+        log.warning(f"Could not save the batch in {folder}: {error}")
+        return None
+    return path
+
+
+def _plain(value: Any) -> Any:
+    """Only what `weights_only=True` accepts, on torch 1.13 too."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().clone()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items() if key not in ("cut", "faults")}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or type(value) in (str, int, float, bool) else repr(value)
+
+
+class _Inert:
+    """Stands in for a lhotse object: it keeps the fields and has none of the behaviour."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+class _AllowList:
+    """A `pickle_module` for `torch.load` that builds tensors and inert records, and nothing else."""
+
+    __name__ = "pickle"
+
+    class Unpickler(pickle.Unpickler):
+        allowed: ClassVar = {("collections", "OrderedDict"), ("torch._utils", "_rebuild_tensor_v2"), ("torch", "Size")}
+
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) in self.allowed:
+                return super().find_class(module, name)
+            if module.partition(".")[0] in ("lhotse", "numpy", "pathlib") or (module, name) == ("_codecs", "encode"):
+                return _Inert
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which has no place in a batch")
+
+    @classmethod
+    def load(cls, file: Any, **options: Any) -> Any:
+        return cls.Unpickler(file, **options).load()
+
+
+def load_batch(path: Path) -> Batch:
+    """Open one of our batches or one of icefall's, without running any code that the file names."""
+    try:
+        batch = torch.load(path, map_location="cpu", pickle_module=_AllowList(), weights_only=False)
+    except Exception as error:  # a damaged archive fails in many ways
+        raise RecipeError(f"{path} does not open as a saved batch: {error}.") from None
+    if not isinstance(batch, dict) or not {"inputs", "supervisions"} <= batch.keys():
+        raise RecipeError(f"{path} is not a saved batch: it has no `inputs` and `supervisions`.")
+    check_format_version(batch.get("format_version", FORMAT_VERSION), path)
+    return batch

@@ -1,0 +1,81 @@
+"""The checks before the forward pass. They read only the CPU copy of a batch."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from recipe_guard.feasibility import length_fault
+from recipe_guard.guards import batch as batches
+from recipe_guard.guards.batch import Batch, Fault
+
+_COLUMNS = ("text", "num_frames", "sequence_idx", "start_frame")
+
+
+@dataclass(frozen=True)
+class Screen:
+    heads: Collection[str]
+    tokenize: Callable[[list[str]], Sequence[Sequence[int]]] | None
+    vocab_size: int | None
+    blank_id: int
+    output_frames: Callable[[int], int]
+
+    def __call__(self, batch: Batch) -> tuple[Batch | None, list[Fault]]:
+        """What is fit to train on, and the faults of the rest. A sound batch comes back as it is."""
+        rows = range(batches.size(batch))
+        reasons = self._reasons(batch)
+        faults = [batches.fault_of(batch, row, *reason) for row, reason in sorted(reasons.items())]
+        if not faults and batches.owners(batch) == list(rows):
+            return batch, []
+        sound = [row for row in rows if row not in reasons]
+        return (batches.select(batch, sound) if sound else None), faults
+
+    def _reasons(self, batch: Batch) -> dict[int, tuple[str, str]]:
+        supervisions, rows = batch["supervisions"], range(batches.size(batch))
+        counts = {name: len(supervisions[name]) for name in _COLUMNS if name in supervisions}
+        if len(set(counts.values())) > 1 or ("sequence_idx" not in counts and counts["text"] != len(rows)):
+            detail = f"is in a batch of {len(rows)} inputs with {counts}, so no pairing is safe. Fix the dataset."
+            return dict.fromkeys(rows, ("unpaired_batch", detail))
+
+        owners = batches.owners(batch)
+        per_row = Counter(owners)
+        reasons = {row: _pairing_fault(per_row[row]) for row in rows if per_row[row] != 1}
+        paired = {row: index for index, row in enumerate(owners) if row in rows and row not in reasons}
+        texts, lengths = supervisions["text"], batches.as_list(supervisions["num_frames"])
+        for row, index in list(paired.items()):
+            if not isinstance(texts[index], str):
+                reasons[row] = "no_transcript", "has a supervision without text. Add it, or remove the cut."
+                del paired[row]
+
+        # A sum is finite only if all its terms are, and takes a fortieth of the time of looking at each.
+        sums, ends = batch["inputs"].flatten(1).float().sum(1).tolist(), batches.ends(batch)
+        transcripts = [texts[index] for index in paired.values()]
+        tokens = self.tokenize(transcripts) if self.tokenize else [()] * len(paired)
+        for (row, index), own_tokens in zip(paired.items(), tokens, strict=True):
+            if not 0 <= lengths[index] <= ends[index] <= (available := batch["inputs"].size(1)):
+                span = f"frames {ends[index] - lengths[index]} to {ends[index]}"
+                reasons[row] = "bad_length", f"claims {span} of an input that has {available}. Fix its supervision."
+            elif not math.isfinite(sums[row]):
+                reasons[row] = "non_finite_features", "has NaN or infinite features. Compute them again."
+            elif fault := self._transcript_fault(lengths[index], own_tokens):
+                reasons[row] = fault
+
+        left = {row: text for row, text in zip(paired, transcripts, strict=True) if row not in reasons}
+        if "transducer" in self.heads and not any(text.strip() for text in left.values()):
+            detail = "is in a batch whose transcripts are all empty, which the pruned loss cannot take."
+            reasons |= dict.fromkeys(left, ("empty_transcript", detail))
+        return reasons
+
+    def _transcript_fault(self, frames: int, tokens: Sequence[int]) -> tuple[str, str] | None:
+        limit = self.vocab_size or math.inf
+        if tokens and (min(tokens) < 0 or max(tokens) >= limit or self.blank_id in tokens):
+            wrong = next(token for token in tokens if token == self.blank_id or not 0 <= token < limit)
+            what = "the blank" if wrong == self.blank_id else f"outside the model's 0 to {limit - 1}"
+            return "bad_token", f"has the token id {wrong}, which is {what}. Check the text and the tokenizer."
+        return length_fault(frames, self.output_frames(frames), tokens, self.heads)
+
+
+def _pairing_fault(count: int) -> tuple[str, str]:
+    if count == 0:
+        return "no_supervision", "has no supervision, and so no transcript. Remove the cut."
+    return "several_supervisions", f"has {count} supervisions, not 1. Split it with `recipe-guard check --fix`."

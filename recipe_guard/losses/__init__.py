@@ -1,0 +1,1 @@
+"""The pruned transducer loss. Only `recipe_guard.losses.builtin` is public."""

@@ -1,0 +1,47 @@
+"""The encoder and its heads."""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+from recipe_guard.models.conformer import Conformer, Subsampling
+from recipe_guard.models.settings import ModelSettings
+from recipe_guard.models.transducer import BLANK_ID, Transducer
+
+
+class AsrModel(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        size = settings.size
+        self.encoder = Conformer(size, settings.feature_dim, settings.dropout)
+        if "transducer" in settings.heads:
+            self.transducer = Transducer(size.dim, size.joiner_dim, settings.vocab_size, settings.context_size)
+        if "ctc" in settings.heads:
+            self.ctc = nn.Linear(size.dim, settings.vocab_size)
+
+    def ctc_log_probs(self, encoded: Tensor) -> Tensor:
+        return self.ctc(encoded).float().log_softmax(-1)
+
+    def forward(
+        self, features: Tensor, lengths: Tensor, tokens: Sequence[Sequence[int]], backend: ModuleType | None
+    ) -> dict[str, Tensor]:
+        """Each loss, summed over the batch. `lengths` stays on the CPU, where the CTC loss wants it."""
+        device = features.device
+        counts = torch.tensor([len(row) for row in tokens])
+        width = max(int(counts.max()), 1)  # k2 asserts on a batch without tokens
+        padded = torch.tensor([[*row, *[BLANK_ID] * (width - len(row))] for row in tokens], device=device)
+        encoded, encoded_lengths = self.encoder(features, lengths.to(device))
+        losses = {}
+        if "transducer" in self.settings.heads:
+            losses["simple_loss"], losses["pruned_loss"] = self.transducer(
+                encoded, encoded_lengths, padded, counts.to(device), backend
+            )
+        if "ctc" in self.settings.heads:
+            log_probs = self.ctc_log_probs(encoded).transpose(0, 1)
+            losses["ctc_loss"] = nn.functional.ctc_loss(
+                log_probs, padded, Subsampling.output_lengths(lengths.long()), counts, BLANK_ID, reduction="sum"
+            )
+        return losses

@@ -1,0 +1,129 @@
+"""A Conformer encoder (Gulati et al., 2020) with rotary positions.
+
+Nothing in it looks across the batch or at padding, so an utterance's result does not depend on its batch.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recipe_guard.models.settings import Size
+
+_ROTARY_BASE = 10_000.0
+_FEATURE_FLOOR = -16.0  # digital silence is -23, far below any real recording
+_FEATURE_SPREAD = 3.0  # about the standard deviation of log mel energies
+
+
+def is_real(lengths: Tensor, frames: int) -> Tensor:
+    """(B, frames): False on padding."""
+    return torch.arange(frames, device=lengths.device) < lengths.unsqueeze(1)
+
+
+class Subsampling(nn.Module):
+    """Four frames to one. The convolutions do not pad, so no real output sees a padded input."""
+
+    def __init__(self, feature_dim: int, channels: int, dim: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(1, channels, (5, 3), stride=2)
+        self.second = nn.Conv2d(channels, 2 * channels, 3, stride=2)
+        self.out = nn.Linear(2 * channels * ((feature_dim - 3) // 4), dim)
+        self.norm = nn.LayerNorm(dim)
+
+    @staticmethod
+    def output_lengths(lengths: Tensor) -> Tensor:
+        return torch.div(lengths - 5, 4, rounding_mode="floor").clamp(min=0)
+
+    def forward(self, features: Tensor) -> Tensor:
+        x = self.second(self.first(features.unsqueeze(1)).relu()).relu()
+        return self.norm(self.out(x.transpose(1, 2).flatten(2)))
+
+
+class FeedForward(nn.Sequential):
+    def __init__(self, dim: int, hidden_dim: int) -> None:
+        super().__init__(nn.LayerNorm(dim), nn.Linear(dim, hidden_dim), nn.SiLU(), nn.Linear(hidden_dim, dim))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(dim)
+        self.project = nn.Linear(dim, 3 * dim)
+        self.out = nn.Linear(dim, dim)
+
+    def forward(self, x: Tensor, real: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+        projected = self.project(self.norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        cos, sin = (part.to(projected.dtype) for part in rotation)
+        pair, value = projected.split([2, 1])
+        query, key = pair * cos + pair.roll(pair.size(-1) // 2, -1) * sin
+        visible = real[:, None, None, :]
+        if hasattr(functional, "scaled_dot_product_attention"):
+            mixed = functional.scaled_dot_product_attention(query, key, value[0], visible)
+        else:  # torch 1.13
+            scores = (query * query.size(-1) ** -0.5) @ key.transpose(2, 3)
+            mixed = scores.masked_fill(~visible, float("-inf")).softmax(3) @ value[0]
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Convolution(nn.Module):
+    def __init__(self, dim: int, kernel_size: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(dim)
+        self.expand = nn.Linear(dim, 2 * dim)
+        # Two-dimensional, because (B, T, dim) is that operation's fast channels-last layout.
+        self.depthwise = nn.Conv2d(dim, dim, (1, kernel_size), padding=(0, kernel_size // 2), groups=dim)
+        self.depthwise_norm = nn.LayerNorm(dim)
+        self.out = nn.Linear(dim, dim)
+
+    def forward(self, x: Tensor, real: Tensor) -> Tensor:
+        x = functional.glu(self.expand(self.norm(x))) * real.unsqueeze(2)
+        x = self.depthwise(x.unsqueeze(1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
+        return self.out(functional.silu(self.depthwise_norm(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, size: Size, dropout: float) -> None:
+        super().__init__()
+        self.feed_forward_in = FeedForward(size.dim, size.feedforward_dim)
+        self.attention = SelfAttention(size.dim, size.attention_heads)
+        self.convolution = Convolution(size.dim, size.kernel_size)
+        self.feed_forward_out = FeedForward(size.dim, size.feedforward_dim)
+        self.norm = nn.LayerNorm(size.dim)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, real: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+        x = x.add(self.dropout(self.feed_forward_in(x)), alpha=0.5)
+        x = x + self.dropout(self.attention(x, real, rotation))
+        x = x + self.dropout(self.convolution(x, real))
+        x = x.add(self.dropout(self.feed_forward_out(x)), alpha=0.5)
+        return self.norm(x)
+
+
+class Conformer(nn.Module):
+    def __init__(self, size: Size, feature_dim: int, dropout: float) -> None:
+        super().__init__()
+        self.head_dim = size.dim // size.attention_heads
+        self.subsampling = Subsampling(feature_dim, size.subsampling_channels, size.dim)
+        self.blocks = nn.ModuleList(Block(size, dropout) for _ in range(size.layers))
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, T, feature_dim) to (B, about T / 4, dim), with the new lengths."""
+        x = self.subsampling(_normalize(features, lengths))
+        lengths = self.subsampling.output_lengths(lengths)
+        real, rotation = is_real(lengths, x.size(1)), self._rotation(x)
+        for block in self.blocks:
+            x = block(x, real, rotation)
+        return x, lengths
+
+    def _rotation(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        speeds = _ROTARY_BASE ** -(torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim)
+        angles = torch.arange(x.size(1), device=x.device).unsqueeze(1) * speeds
+        return angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
+
+
+def _normalize(features: Tensor, lengths: Tensor) -> Tensor:
+    """Take out each utterance's mean, and with it the gain and colour of its microphone."""
+    padding = ~is_real(lengths, features.size(1)).unsqueeze(2)
+    features = features.clamp(min=_FEATURE_FLOOR).masked_fill(padding, 0.0)
+    mean = features.sum(1, keepdim=True) / lengths.view(-1, 1, 1)
+    return (features - mean) / _FEATURE_SPREAD

@@ -1,0 +1,54 @@
+"""The stateless transducer head (Ghodsi et al., 2020), trained with the pruned loss."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+BLANK_ID = 0
+_PRUNE_RANGE = 5
+_LM_ONLY_SCALE = 0.25
+
+
+class Transducer(nn.Module):
+    def __init__(self, encoder_dim: int, dim: int, vocab_size: int, context_size: int) -> None:
+        super().__init__()
+        self.context_size = context_size
+        self.embedding = nn.Embedding(vocab_size, dim)
+        self.context = nn.Linear(context_size * dim, dim)
+        self.encoder_projection = nn.Linear(encoder_dim, dim)
+        self.decoder_projection = nn.Linear(dim, dim)
+        self.output = nn.Linear(dim, vocab_size)
+        self.simple_am = nn.Linear(encoder_dim, vocab_size)
+        self.simple_lm = nn.Linear(dim, vocab_size)
+
+    def decoder(self, contexts: Tensor) -> Tensor:
+        """The last tokens (..., context_size), with blanks before the first, to (..., dim)."""
+        return self.context(self.embedding(contexts).flatten(-2)).relu()
+
+    def joiner(self, projected_encoder: Tensor, projected_decoder: Tensor) -> Tensor:
+        return self.output(torch.tanh(projected_encoder + projected_decoder))
+
+    def forward(
+        self, encoded: Tensor, lengths: Tensor, tokens: Tensor, token_counts: Tensor, backend: ModuleType
+    ) -> tuple[Tensor, Tensor]:
+        """The simple and the pruned loss, summed over the batch. `backend` is k2 or the built-in loss."""
+        contexts = functional.pad(tokens, (self.context_size, 0), value=BLANK_ID).unfold(1, self.context_size, 1)
+        decoded = self.decoder(contexts)
+        boundary = functional.pad(torch.stack([token_counts, lengths], 1).long(), (2, 0))
+        common = {"symbols": tokens, "termination_symbol": BLANK_ID, "boundary": boundary, "reduction": "sum"}
+
+        lm, am = self.simple_lm(decoded).float(), self.simple_am(encoded).float()
+        with torch.autocast(encoded.device.type, enabled=False):
+            simple, shares = backend.rnnt_loss_smoothed(
+                lm=lm, am=am, lm_only_scale=_LM_ONLY_SCALE, am_only_scale=0.0, return_grad=True, **common
+            )
+        # Recent versions of k2 print a warning whenever they have to narrow the range themselves.
+        ranges = backend.get_rnnt_prune_ranges(*shares, boundary, max(min(_PRUNE_RANGE, tokens.size(1)), 2))
+        pruned_inputs = backend.do_rnnt_pruning(
+            self.encoder_projection(encoded), self.decoder_projection(decoded), ranges
+        )
+        logits = self.joiner(*pruned_inputs).float()
+        with torch.autocast(encoded.device.type, enabled=False):
+            return simple, backend.rnnt_loss_pruned(logits=logits, ranges=ranges, **common)

@@ -1,0 +1,60 @@
+"""Worker processes that do not outlive their parent."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from typing import TypeVar
+
+from recipe_guard.console import progress
+from recipe_guard.errors import RecipeError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def exit_with_parent() -> None:
+    """After a `kill -9` of the parent, a worker that carried on would fight the next run for its files."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _start_worker() -> None:
+    exit_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def run_jobs(
+    function: Callable[[Job], Result], jobs: Sequence[Job], num_workers: int, title: str
+) -> Iterator[tuple[Job, Result]]:
+    """Yield each job with its result, as it finishes."""
+    if not jobs:
+        return
+    # Forking spares each worker the seconds that importing torch takes.
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(min(num_workers, len(jobs)), context, _start_worker)
+    try:
+        futures = {pool.submit(function, job): job for job in jobs}
+        for future in progress(as_completed(futures), title, len(jobs)):
+            yield futures.pop(future), future.result()
+    except BrokenProcessPool:
+        raise RecipeError(
+            f"{title}: a worker process died, most likely for want of memory. "
+            "Finished work is kept: run again with a smaller --nj."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)

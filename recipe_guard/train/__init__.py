@@ -1,0 +1,1 @@
+"""Training the recipe's own model. Private."""

@@ -1,0 +1,89 @@
+"""Starting ranks, and giving each its device."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from recipe_guard.errors import RecipeError, UsageError
+from recipe_guard.processes import exit_with_parent, usable_cores
+
+log = logging.getLogger(__name__)
+
+_GIB = 2**30
+_HEADROOM = 0.1  # of the GPU's memory, for fragmentation and the optimizer's temporaries
+
+
+def is_a_rank() -> bool:
+    """Whether torchrun started this process."""
+    return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def launch(world_size: int, arguments: Sequence[str]) -> None:
+    """Run `recipe-guard ARGUMENTS` on each of `world_size` ranks of this machine, through torchrun."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    if 0 < torch.cuda.device_count() < world_size:
+        raise UsageError(f"--world-size {world_size} needs as many GPUs, and there are {torch.cuda.device_count()}.")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // world_size)))
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    place = ["--master_addr=127.0.0.1", f"--master_port={port}", f"--nproc_per_node={world_size}"]
+    try:
+        run.main([*place, "--monitor_interval=0.2", "-m", "recipe_guard", *arguments])
+    except SignalException:
+        raise RecipeError("Stopped by a signal. Run the same command again to resume.") from None
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode < 0:
+            raise RecipeError(f"Rank {rank} was killed by {failure.signal_name()}. Run again to resume.") from None
+        raise SystemExit(failure.exitcode) from None  # the rank has said why
+
+
+@contextmanager
+def own_device() -> Iterator[torch.device]:
+    """This process's device, with the process group joined if there is one."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if not is_a_rank():
+        yield device
+        return
+    exit_with_parent()
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield device
+    dist.destroy_process_group()
+
+
+def limit_memory(device: torch.device, gib: float | None) -> int:
+    """Apply --memory-limit, and return how many bytes an automatic batch size must leave free."""
+    if device.type != "cuda":
+        if gib:
+            log.warning("--memory-limit caps CUDA memory, and this run is on a CPU. It has no effect.")
+        return 0
+    total = torch.cuda.get_device_properties(device).total_memory
+    allowed = min(gib * _GIB, total) if gib else total
+    torch.cuda.set_per_process_memory_fraction(allowed / total, device)
+    return int(_HEADROOM * allowed)
+
+
+def make_scaler(device: torch.device, precision: str) -> Any:
+    """A GradScaler for fp16, else None. Refuses a precision that the device lacks."""
+    is_old_torch = not hasattr(torch.amp, "GradScaler")
+    if precision != "fp32" and device.type == "cpu" and is_old_torch:
+        raise UsageError(f"--use-{precision} needs a GPU on torch {torch.__version__}.")
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise UsageError("This GPU has no bf16. Use --use-fp16 true.")
+    if precision != "fp16":
+        return None
+    return torch.cuda.amp.GradScaler(2.0**10) if is_old_torch else torch.amp.GradScaler(device.type, 2.0**10)

@@ -1,0 +1,139 @@
+"""The training loop."""
+
+import logging
+import signal
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+
+import torch
+
+from recipe_guard.console import log_to_console, log_to_file, progress
+from recipe_guard.data.buckets import Buckets
+from recipe_guard.data.loader import load_batches, seed_everything
+from recipe_guard.errors import RecipeError, TrainingStopped
+from recipe_guard.files import locked, remove_partial_files, write_bytes
+from recipe_guard.guards.batch import Batch
+from recipe_guard.guards.failures import is_fatal
+from recipe_guard.guards.ranks import Ranks
+from recipe_guard.train import checkpoints
+from recipe_guard.train.corpus import Split
+from recipe_guard.train.launch import own_device
+from recipe_guard.train.monitor import Monitor
+from recipe_guard.train.options import TrainOptions
+from recipe_guard.train.run import Position, Run
+
+log = logging.getLogger(__name__)
+
+
+def train(options: TrainOptions) -> None:
+    with own_device() as device, ExitStack() as stack:
+        # Tiny gradients and Adam's squares of them would otherwise slow a CPU to a crawl.
+        torch.set_flush_denormal(True)
+        ranks = Ranks()
+        if ranks.rank == 0:
+            stack.enter_context(locked(options.exp_dir))
+            remove_partial_files(options.exp_dir)
+            log_to_file(options.exp_dir / "log", "train")
+        else:
+            log_to_console(logging.WARNING)
+        run = Run(options, device, ranks)
+        if ranks.rank == 0:  # with its tokenizer, an experiment stands alone
+            write_bytes(options.exp_dir / "bpe.model", run.tokenizer.model)
+        curves = options.exp_dir / "tensorboard" if options.tensorboard and ranks.rank == 0 else None
+        Loop(run, stack.enter_context(closing(Monitor(curves, run.position.step + 1)))).train()
+
+
+class Loop:
+    def __init__(self, run: Run, monitor: Monitor) -> None:
+        self._run, self._monitor, self._options = run, monitor, run.options
+        self._signal = ""
+        self._saved_step = run.position.step
+
+    def train(self) -> None:
+        run = self._run
+        if run.position.epoch > run.num_epochs:
+            log.info(f"All {run.num_epochs} epochs are trained. Raise --num-epochs for more.")
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._note_signal)
+        try:
+            while run.position.epoch <= run.num_epochs:
+                self._train_epoch()
+            run.guard.finish()
+        except TrainingStopped as stop:
+            # The failed step changed nothing. After a CUDA error, though, the weights are out of reach.
+            if not is_fatal(stop):
+                with suppress(TrainingStopped):
+                    self._save_step()
+            raise
+        finally:
+            if self._options.guards:
+                log.info(run.guard.summary())
+
+    def _note_signal(self, number: int, _: object) -> None:
+        self._signal = signal.Signals(number).name
+
+    def _train_epoch(self) -> None:
+        run, options, position = self._run, self._options, self._run.position
+        seed, world_size = f"{options.seed}-{position.epoch}", run.ranks.world_size
+        plan = run.buckets.batches(run.train.rows, run.train.table.seconds, seed)
+        steps, done = -(-len(plan) // world_size), position.batches_done // world_size
+        batches = self._load(run.train, plan[position.batches_done :], seed if options.enable_spec_aug else None)
+
+        for batch in progress(batches, f"Epoch {position.epoch} of {run.num_epochs}", steps, done):
+            learning_rate = self._step(batch, position.epoch - 1 + position.batches_done / len(plan))
+            position.step += 1
+            position.batches_done = min(position.batches_done + world_size, len(plan))
+            place = f"Epoch {position.epoch}, batch {-(-position.batches_done // world_size)} of {steps}"
+            is_last = position.batches_done == len(plan)
+            if position.step % options.log_interval == 0 or is_last:
+                self._monitor.show_training(place, position.step, learning_rate)
+            if position.step % options.valid_interval == 0 and not is_last:
+                self._validate(place)
+            if position.step % options.save_every_n == 0:
+                self._save_step()
+            if name := max(run.ranks.gather(self._signal)):
+                self._save_step()
+                raise RecipeError(f"Stopped by {name}. Run the same command again to resume.")
+
+        self._validate(f"Epoch {position.epoch}")
+        run.position = Position(position.epoch + 1, 0, position.step)
+        run.save(f"epoch-{position.epoch}.pt")
+        self._saved_step = position.step
+
+    def _step(self, batch: Batch | None, epochs_done: float) -> float:
+        run, step = self._run, self._run.position.step + 1
+        learning_rate = run.schedule.learning_rate(step, epochs_done)
+        for group in run.optimizer.param_groups:
+            group["lr"] = learning_rate
+        run.objective.warmth = run.schedule.warmth(step)
+        seed_everything(self._options.seed, step, run.ranks.rank)  # so a resumed run drops out alike
+        self._monitor.add(run.stepper.step(batch))
+        return learning_rate
+
+    def _validate(self, place: str) -> None:
+        run, dev = self._run, self._run.dev
+        if dev:
+            seconds = min(bound * size for bound, size in zip(run.buckets.bounds, run.buckets.sizes, strict=True))
+            buckets = Buckets.for_corpus(dev.seconds, seconds, self._options.num_buckets)
+            run.objective.warmth = 1.0
+            total = run.stepper.validate(self._load(dev, buckets.batches(dev.rows, dev.table.seconds, ""), None))
+            self._monitor.show_validation(place, run.position.step, total)
+
+    def _load(self, split: Split, plan: Sequence[list[int]], augment_seed: str | None) -> Iterable[Batch | None]:
+        """This rank's share. Where the batches do not go round, it gets None rather than a duplicate."""
+        ranks, options = self._run.ranks, self._options
+        own = [*plan, *[[]] * (-len(plan) % ranks.world_size)][ranks.rank :: ranks.world_size]
+        workers = options.num_workers
+        if workers is None:  # on a CPU, workers would take the cores that the model needs
+            workers = 4 if self._run.device.type == "cuda" else 0
+        return load_batches(split.table, own, augment_seed, workers, options.guards)
+
+    def _save_step(self) -> None:
+        run = self._run
+        if run.position.step > self._saved_step:
+            log.info(f"Saved {run.save(f'checkpoint-{run.position.step}.pt')}.")
+            self._saved_step = run.position.step
+            if run.ranks.rank == 0:
+                by_step = checkpoints.numbered(self._options.exp_dir, "checkpoint")
+                for path in list(by_step.values())[: -self._options.keep_last_k]:
+                    path.unlink()

@@ -1,0 +1,51 @@
+"""Loss lines in the log, and curves in TensorBoard."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from recipe_guard.guards.guard import Result, add_up
+
+log = logging.getLogger(__name__)
+
+_SUBSAMPLING = 4  # icefall reports losses per frame of the encoder's output
+
+
+class Monitor:
+    def __init__(self, tensorboard_dir: Path | None, first_step: int) -> None:
+        self._recent: list[Result] = []
+        self._writer: Any = None
+        if tensorboard_dir:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(str(tensorboard_dir), purge_step=first_step)
+
+    def add(self, result: Result) -> None:
+        self._recent.append(result)
+
+    def show_training(self, place: str, step: int, learning_rate: float) -> None:
+        total, self._recent = add_up(self._recent), []
+        if total.frames:
+            log.info(f"{place}, {self._show('train', total, step)}, lr: {learning_rate:.2e}")
+            self._plot("train/learning_rate", learning_rate, step)
+
+    def show_validation(self, place: str, step: int, total: Result) -> None:
+        if total.loss == float("inf") or not total.frames:
+            log.warning(f"{place}, validation: no loss, because the model or every utterance failed on dev.")
+        else:
+            log.info(f"{place}, validation: {self._show('valid', total, step)}")
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _show(self, kind: str, total: Result, step: int) -> str:
+        per_frame = {name: value * _SUBSAMPLING / total.frames for name, value in total.info.items()}
+        for name, value in per_frame.items():
+            self._plot(f"{kind}/{name}", value, step)
+        losses = ", ".join(f"{name}={value:.4g}" for name, value in per_frame.items())
+        return f"[{losses}, over {total.utterances:,} utterances]"
+
+    def _plot(self, name: str, value: float, step: int) -> None:
+        if self._writer:
+            self._writer.add_scalar(name, value, step)

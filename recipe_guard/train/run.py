@@ -1,0 +1,195 @@
+"""Putting a training run together: from the options and the last checkpoint to a model, a guard and a plan."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from recipe_guard.data.buckets import Buckets
+from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.loader import seed_everything
+from recipe_guard.data.tokenizer import Tokenizer
+from recipe_guard.errors import RecipeError
+from recipe_guard.files import digest
+from recipe_guard.guards.guard import Guard
+from recipe_guard.guards.ranks import Ranks
+from recipe_guard.models.asr_model import AsrModel
+from recipe_guard.models.settings import PRESETS, ModelSettings
+from recipe_guard.train import checkpoints, sizing
+from recipe_guard.train.batch_sizes import MemoryScan
+from recipe_guard.train.checkpoints import Checkpoint
+from recipe_guard.train.corpus import Split, admit
+from recipe_guard.train.launch import limit_memory, make_scaler
+from recipe_guard.train.objective import Objective
+from recipe_guard.train.options import TrainOptions
+from recipe_guard.train.unguarded import Unguarded
+
+log = logging.getLogger(__name__)
+
+_MAX_GRAD_NORM = 5.0
+_WEIGHT_DECAY = 0.05
+_OUTPUT_FRAMES_PER_SECOND = 25
+_START_AFRESH = "Use another --exp-dir, or remove this one to start afresh."
+
+
+@dataclass
+class Position:
+    epoch: int = 1
+    batches_done: int = 0  # of this epoch, by all ranks together
+    step: int = 0
+
+
+class Run:
+    """Every rank builds the same one."""
+
+    def __init__(self, options: TrainOptions, device: torch.device, ranks: Ranks) -> None:
+        self.options, self.device, self.ranks = options, device, ranks
+        data = DataDir(options.data_dir)
+        self.tokenizer = Tokenizer.load(data.prepared(data.bpe_model))
+        perturbed = [data.perturbed_cuts] if data.perturbed_cuts.exists() else []
+        table = CutTable.read(data.prepared(data.cuts("train")), *perturbed)
+        hours = max(sum(table.seconds), 1.0) / 3600
+        resumed = checkpoints.latest(options.exp_dir)
+        if resumed:
+            checkpoints.verify(*resumed, self.tokenizer, data.bpe_model, _START_AFRESH)
+        self._headroom_bytes = limit_memory(device, options.memory_limit)
+        self.size, settings = self._choose_model(hours, resumed)
+        self._build(settings)
+        self.position = Position()
+        stored = self._restore(*resumed) if resumed else None
+
+        self.train = admit("train", table, data, self.tokenizer, options.heads, self.guard)
+        self.dev: Split | None = None
+        if data.cuts("dev").exists():
+            self.dev = admit("dev", CutTable.read(data.cuts("dev")), data, self.tokenizer, options.heads, self.guard)
+        self._corpus = digest([table.ids[row] for row in self.train.rows], self.train.seconds)
+        self._plan(hours, stored)
+
+    def _choose_model(self, hours: float, resumed: tuple[Path, Checkpoint] | None) -> tuple[str, ModelSettings]:
+        options = self.options
+        if not resumed:
+            size = options.size or sizing.pick_size(hours, self.device.type)
+            return size, ModelSettings(PRESETS[size], options.heads, len(self.tokenizer), dropout=options.dropout)
+        path, checkpoint = resumed
+        size, heads = str(checkpoint["plan"]["size"]), checkpoints.settings_of(checkpoint).heads
+        if (options.size or size, options.heads) != (size, heads):
+            raise RecipeError(
+                f"{path} holds a {size} model with {' and '.join(heads)}, but --size and --model ask for a "
+                f"{options.size or size} one with {' and '.join(options.heads)}. {_START_AFRESH}"
+            )
+        return size, replace(checkpoints.settings_of(checkpoint), dropout=options.dropout)
+
+    def _build(self, settings: ModelSettings) -> None:
+        options = self.options
+        seed_everything(options.seed)
+        self.model = AsrModel(settings).to(self.device)
+        wrapped: nn.Module = self.model
+        if self.ranks.world_size > 1:
+            ids = [self.device] if self.device.type == "cuda" else None
+            wrapped = nn.parallel.DistributedDataParallel(self.model, ids, broadcast_buffers=False)
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in self.model.parameters() if p.dim() > 1], "weight_decay": _WEIGHT_DECAY},
+            {"params": [p for p in self.model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
+        ]
+        is_fast = {"foreach": True} if torch.__version__ < "2.4" else {"fused": True}
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), **is_fast)
+        self.scaler = make_scaler(self.device, options.precision)
+        self.objective = Objective(wrapped, options.heads, self.tokenizer, options.backend, options.precision)
+        self.guard = Guard(
+            wrapped,
+            self.optimizer,
+            self.objective,
+            options.exp_dir,
+            heads=options.heads,
+            encoder=self.model.encoder,
+            tokenize=self.tokenizer.encode,
+            vocab_size=len(self.tokenizer),
+            scaler=self.scaler,
+            max_grad_norm=_MAX_GRAD_NORM,
+            policy=options.policy,
+        )
+        self.stepper: Guard | Unguarded = self.guard
+        if not options.guards:
+            log.warning("The guards are off.")
+            self.stepper = Unguarded(wrapped, self.optimizer, self.objective, self.scaler, _MAX_GRAD_NORM, self.ranks)
+
+    def _restore(self, path: Path, checkpoint: Checkpoint) -> dict[str, Any]:
+        checkpoints.load_weights(self.model, checkpoint["model"], path)
+        # The groups' settings stay ours: another version of torch has other ones.
+        groups = self.optimizer.state_dict()["param_groups"]
+        self.optimizer.load_state_dict({"state": checkpoint["optimizer"]["state"], "param_groups": groups})
+        if self.scaler and checkpoint["grad_scaler"]:
+            self.scaler.load_state_dict(checkpoint["grad_scaler"])
+        self.guard.load_state_dict(checkpoint["guard"])
+        self.position = Position(**checkpoint["sampler"], step=checkpoint["batch_idx_train"])
+        log.info(f"Resuming from {path}, at batch {self.position.batches_done} of epoch {self.position.epoch}.")
+        return dict(checkpoint["plan"]) | {"schedule": checkpoint["scheduler"]}
+
+    def _plan(self, hours: float, stored: dict[str, Any] | None) -> None:
+        """What `auto` chose once is kept, so that a resumed run carries on as it began."""
+        options, train = self.options, self.train
+        self._batching = digest(self._corpus, options.max_duration, options.num_buckets, options.seed)
+        if stored and stored["batching"] == self._batching:
+            self.buckets = Buckets(tuple(stored["bounds"]), tuple(stored["sizes"]))
+            self._memory_scan().check(self.buckets)
+        else:
+            self.buckets = self._choose_buckets()
+            if stored:
+                self.position.batches_done = 0
+                log.warning("The cuts or the batching differ from the checkpoint's, so its epoch starts again.")
+        batches = len(self.buckets.batches(train.rows, train.table.seconds, seed=""))
+        steps = -(-batches // self.ranks.world_size)
+
+        epochs = sizing.pick_epochs(hours, self.device.type)
+        automatic = sizing.Schedule(sizing.pick_base_lr(self.size), sizing.pick_warm_step(steps), epochs / 3)
+        given = {name: value for name in asdict(automatic) if (value := getattr(options, name)) is not None}
+        self.schedule = sizing.Schedule(**(stored["schedule"] if stored else asdict(automatic)) | given)
+        self.num_epochs = options.num_epochs or epochs
+        self.objective.usual_frames = stored["usual_frames"] if stored else _OUTPUT_FRAMES_PER_SECOND * sum(train.seconds) / batches
+
+        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        log.info(
+            f"For {hours:.2f} h on {self.ranks.world_size} x {self.device.type} in {options.precision}: "
+            f"--size {self.size} ({parameters / 1e6:.1f}M parameters), --num-epochs {self.num_epochs} "
+            f"({steps} steps each), --warm-step {self.schedule.warm_step} (warm-up), "
+            f"--base-lr {self.schedule.base_lr:g}, --lr-epochs {self.schedule.lr_epochs:.3g}."
+        )
+
+    def _choose_buckets(self) -> Buckets:
+        options, seconds = self.options, self.train.seconds
+        most = sizing.largest_batch_seconds(sum(seconds), self.ranks.world_size, self.device.type)
+        buckets = Buckets.for_corpus(seconds, options.max_duration or most, options.num_buckets)
+        if options.max_duration is None:
+            return self._memory_scan().shrink_to_fit(buckets)
+        self._memory_scan().check(buckets)
+        return buckets
+
+    def _memory_scan(self) -> MemoryScan:
+        return MemoryScan(self.guard, self.ranks, self.train, self._headroom_bytes)
+
+    def save(self, name: str) -> Path:
+        """Rank 0 writes. If that fails, every rank stops."""
+        path, position, failure = self.options.exp_dir / name, self.position, None
+        plan = {"size": self.size, "batching": self._batching, "usual_frames": self.objective.usual_frames}
+        state = {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": asdict(self.schedule),
+            "grad_scaler": self.scaler.state_dict() if self.scaler else None,
+            "sampler": {"epoch": position.epoch, "batches_done": position.batches_done},
+            "batch_idx_train": position.step,
+            "cur_epoch": position.epoch - (position.batches_done == 0),
+            "guard": self.guard.state_dict(),
+            "plan": plan | asdict(self.buckets),
+        }
+        if self.ranks.rank == 0:
+            try:
+                checkpoints.save(path, self.model, self.tokenizer, state)
+            except (OSError, RecipeError) as error:
+                failure = error
+        if failure := self.ranks.gather(failure)[0]:
+            raise failure
+        return path
