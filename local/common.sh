@@ -13,6 +13,8 @@ die_of_usage() {
   exit 2
 }
 
+print_opening_comment() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
+
 # What an environment is built from. When this changes, the environment is out of date.
 setup_checksum() { cat "${root:?}"/requirements/*.txt "$root/pyproject.toml" <(echo "$root") | cksum; }
 
@@ -29,11 +31,9 @@ find_python() {
   python=$root/.venv/bin/python
 }
 
-recipe_guard() {
-  [[ -n ${python:-} ]] || find_python
-  # A signal sent to this script alone, as schedulers do, must reach the command, which saves its work.
-  # Bash would have a background job ignore Ctrl-C.
-  (trap - INT && exec "$python" -P -m recipe_guard "$@") &
+# A signal sent to this script alone, as schedulers do, must reach the command, which saves its work.
+passing_on_signals() {
+  (trap - INT && exec "$@") & # bash would have a background job ignore Ctrl-C
   local child=$! status=0
   trap 'kill -TERM "$child" 2>/dev/null' TERM
   trap : INT
@@ -41,4 +41,28 @@ recipe_guard() {
   wait "$child" || status=$?
   trap - TERM INT
   return "$status"
+}
+
+recipe_guard() {
+  [[ -n ${python:-} ]] || find_python
+  passing_on_signals "$python" -P -m recipe_guard "$@"
+}
+
+# The demo has the same default folders as a real run. These two keep either from harming the other.
+
+protect_from_demo() {
+  local ledger=$1/ledger/train.jsonl
+  if [[ -f $ledger ]] && ! grep -q -m 1 corpus/demo/train "$ledger"; then
+    die_of_usage "$1 holds other data, which the demo would replace. Name that data again, use --stage 1, or give the demo its own --data-dir and --exp-dir"
+  fi
+}
+
+set_demo_aside() {
+  local data_dir=$1 exp_dir=${2%/}
+  if grep -qs -m 1 corpus/demo/train "$data_dir/ledger/train.jsonl"; then
+    [[ -e $exp_dir/bpe.model ]] || { mkdir -p "$exp_dir" && touch "$exp_dir/.demo"; }
+  elif [[ -f $exp_dir/.demo && -f $data_dir/limits.json ]]; then
+    log "Moving the demo's results from $exp_dir to $exp_dir.demo"
+    mv --backup=numbered --no-target-directory "$exp_dir" "$exp_dir.demo"
+  fi
 }

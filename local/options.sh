@@ -1,61 +1,81 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034  # the calling script reads the results
 # Kaldi-style options. A script declares them between the lines "# Options" and "# End of options", one
 # to a line, as `name=default  # help`. An option whose default is () may be repeated.
 
 option_lines() { sed -n '/^# Options$/,/^# End of options$/p' "$1" | grep -E '^[a-z_0-9]+='; }
 
-declares_option() { grep -q "^$2=" <<<"$(option_lines "$1")"; }
-
-# Prints the script's opening comment, then the options of each script named.
 print_help() {
-  local script name default help
-  sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
-  for script in "$@"; do
+  local script line name default
+  print_opening_comment
+  for script in "$0" ${inner_script:+"$inner_script"}; do
     printf '\nOptions of %s:\n' "${script##*/}"
-    option_lines "$script" | while IFS= read -r line; do
-      name=${line%%=*} default=${line#*=} help=${line#*# }
-      default=${default%% *} default=${default#()}
-      printf '  --%-26s %s\n' "${name//_/-} $default" "$help"
-    done
+    while IFS= read -r line; do
+      name=${line%%=*} default=${line#*=}
+      default=${default%% *}
+      [[ $script != "$0" && $name == *stage ]] || printf '  --%-28s %s\n' "${name//_/-} ${default#()}" "${line#*# }"
+    done < <(option_lines "$script")
   done
 }
 
-# parse_options ARGS...: sets this script's variables. If $inner_script is set, its options are valid too,
-# and all that it declares are gathered in $inner_args. What follows `--` goes to $extra_args.
+# parse_options ARGS...: sets the variables. If $inner_script is set, its options are valid too, and are
+# also gathered in $inner_args. What follows `--` goes to $extra_args.
 parse_options() {
-  local flag name value known repeated=" "
+  local flag name value declaration own inner given=" "
+  own=$(option_lines "$0") inner=${inner_script:+$(option_lines "$inner_script")}
   inner_args=() extra_args=()
   while (($#)); do
-    flag=$1
+    flag=$1 value=
     shift
     case $flag in
-      -h | --help) print_help "$0" ${inner_script:+"$inner_script"} && exit 0 ;;
+      -h | --help) print_help && exit 0 ;;
       --) extra_args=("$@") && return ;;
       --*=*) value=${flag#*=} flag=${flag%%=*} ;;
-      --*) value=${1-} && [[ $value != --* ]] && shift || value= ;;
+      --*) if [[ ${1:---} != --* ]]; then value=$1 && shift; fi ;;
       *) die_of_usage "expected an option, found '$flag'" ;;
     esac
-    name=${flag#--} name=${name//-/_} known=false
+    name=${flag#--} name=${name//-/_}
     [[ $name =~ ^[a-z_0-9]+$ ]] || die_of_usage "unknown option $flag"
-    if [[ -n ${inner_script:-} ]] && declares_option "$inner_script" "$name"; then
-      inner_args+=("$flag" "$value") known=true
+    if ! declaration=$(grep "^$name=" <<<"$own"); then
+      declaration=$(grep "^$name=" <<<"$inner") || die_of_usage "unknown option $flag"
+      inner_args+=("$flag" "$value")
     fi
-    if declares_option "$0" "$name"; then
-      local -n variable=$name
-      if [[ ${variable@a} == *a* && $repeated == *" $name "* ]]; then
-        variable+=("$value")
-      elif [[ ${variable@a} == *a* ]]; then
-        variable=("$value") repeated+="$name "
-      else
-        printf -v "$name" %s "$value"
-      fi
-      unset -n variable
-      known=true
-    fi
-    $known || die_of_usage "unknown option $flag"
     [[ -n $value ]] || die_of_usage "$flag needs a value"
+    if [[ $name != normalize_text && $declaration =~ ^$name=(true|false)\  && ! $value =~ ^(true|false)$ ]]; then
+      die_of_usage "$flag must be true or false, not '$value'"
+    fi
+    if [[ $declaration == "$name=()"* ]]; then
+      local -n list=$name
+      [[ $given == *" $name "* ]] || list=()
+      list+=("$value")
+      unset -n list
+    else
+      printf -v "$name" %s "$value"
+    fi
+    given+="$name "
   done
 }
+
+# A recipe's settings replace the defaults, and the command line replaces both.
+parse_options_over_recipe() {
+  local file
+  parse_options "$@"
+  [[ ${stage:?} =~ ^-?(0|[1-9][0-9]*)$ && ${stop_stage:?} =~ ^-?(0|[1-9][0-9]*)$ ]] ||
+    die_of_usage "--stage and --stop-stage take whole numbers"
+  if [[ -z ${recipe:-}${train:-} ]] && ((stage <= 0)); then # a later stage works on the data that is there
+    [[ -z ${dev:-}${test[*]:-}${corpus_dir:-} ]] || die_of_usage "name the training data with --train or --recipe"
+    recipe=demo
+  fi
+  if [[ -n ${recipe:=} ]]; then
+    file=${root:?}/egs/$recipe/ASR/recipe.sh
+    [[ -f $file ]] || file=$recipe
+    [[ -f $file ]] || die_of_usage "no recipe '$recipe'. There are: $(cd "$root/egs" && echo *)"
+    # shellcheck source=/dev/null
+    source "$file"
+    parse_options "$@"
+  fi
+}
+
+runs_stage() { ((stage <= $1 && $1 <= stop_stage)); }
 
 # forward NAME...: sets $flags to `--name value` for each named variable that has a value.
 forward() {

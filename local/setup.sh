@@ -21,7 +21,7 @@ while (($#)); do
     --k2) venv=$root/.venv-k2 k2_from_pypi=true versions=(3.11) ;;
     --k2-wheel) (($# > 1)) || die_of_usage "--k2-wheel needs a URL or a path" && k2_wheel=$2 && shift ;;
     --tests) extras+=,test ;;
-    -h | --help) sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" && exit 0 ;;
+    -h | --help) print_opening_comment && exit 0 ;;
     *) die_of_usage "unknown option $1" ;;
   esac
   shift

@@ -15,3 +15,8 @@ class UsageError(RecipeError):
 
 class TrainingStopped(RecipeError):
     """A guard ended the run. The message names the cause."""
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries append pages of context to a message."""
+    return str(error).strip().partition("\n")[0]

@@ -21,7 +21,7 @@ def length_fault(
         return "too_short", f"has {input_frames} frames, which leave none after subsampling. Remove the clip."
     if output_frames >= 2 * len(tokens):
         return None
-    # CTC puts a blank between equal neighbours. The pruned transducer, as k2 has it, takes a token a frame.
+    # CTC puts a blank between equal neighbours. The transducer takes one token a frame.
     repeats = sum(map(operator.eq, tokens, tokens[1:])) if "ctc" in heads else 0
     if output_frames >= len(tokens) + repeats:
         return None

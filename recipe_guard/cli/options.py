@@ -27,10 +27,10 @@ class Number(click.FloatRange):
         return number
 
 
-class OrAuto(click.ParamType):
+class OrAuto(click.ParamType):  # type: ignore[type-arg]  # generic only in recent click
     """A value, or `auto`, which becomes None."""
 
-    def __init__(self, inner: click.ParamType, name: str) -> None:
+    def __init__(self, inner: Any, name: str) -> None:
         self._inner, self.name = inner, f"{name}|auto"
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
@@ -52,7 +52,7 @@ def switch(name: str, default: bool, help: str) -> Decorator:
     return click.option(name, type=bool, default=str(default).lower(), metavar="true|false", help=help)
 
 
-def automatic(name: str, inner: click.ParamType, metavar: str, help: str) -> Decorator:
+def automatic(name: str, inner: Any, metavar: str, help: str) -> Decorator:
     return click.option(name, type=OrAuto(inner, metavar), default="auto", help=help)
 
 

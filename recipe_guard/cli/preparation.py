@@ -17,7 +17,7 @@ _CASES = {"false": None, "true": "upper", "upper": "upper", "lower": "lower"}
 @click.command()
 @click.argument("name", type=click.Choice(["demo", "an4", "librispeech"]))
 @click.argument("out", type=FOLDER)
-@click.option("--corpus-dir", type=FOLDER, help="Where the corpus is, or is to be downloaded. [default: download/NAME]")
+@click.option("--corpus-dir", type=FOLDER, help="Where the corpus is, or is to be downloaded. [default: download/]")
 @options.switch("--full-libri", True, "LibriSpeech: train on all 960 hours, not only the clean 100.")
 def corpus(name: str, out: Path, corpus_dir: Path | None, full_libri: bool) -> None:
     """Stage -1: get a corpus, and write its splits under OUT."""

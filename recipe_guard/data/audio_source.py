@@ -10,14 +10,6 @@ from pathlib import Path
 _ARCHIVE_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
 
 
-class AudioError(Exception):
-    """Why a recording cannot be used. The detail reads on from an utterance's id."""
-
-    def __init__(self, code: str, detail: str) -> None:
-        super().__init__(code, detail)
-        self.code, self.detail = code, detail
-
-
 @dataclass(frozen=True, slots=True)
 class AudioSource:
     """A file, a place in a Kaldi archive, or a command."""
@@ -51,8 +43,12 @@ def locate(entry: str, roots: Sequence[Path], source: str = "") -> AudioSource:
         readings.append((entry.replace("\\", "/"), 0))
     for name, offset in readings:
         if path := find_file(name, roots):
-            return AudioSource(path, offset, versions=(_version(path),), source=source)
+            return audio_file(path, offset, source)
     return AudioSource(entry, folder="" if os.path.isabs(entry) else str(roots[0]), source=source)
+
+
+def audio_file(path: str, offset: int = 0, source: str = "") -> AudioSource:
+    return AudioSource(path, offset, versions=(_version(path),), source=source)
 
 
 def find_file(name: str, roots: Sequence[Path]) -> str | None:

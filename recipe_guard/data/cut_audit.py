@@ -9,6 +9,7 @@ from pathlib import Path
 
 import orjson
 
+from recipe_guard.data.foreign_cuts import build_cut
 from recipe_guard.data.ledger import Verdict, rejected, repaired
 from recipe_guard.data.utterance import ROUNDING_SECONDS, Utterance, judge_span
 from recipe_guard.errors import RecipeError
@@ -52,9 +53,7 @@ def _audit(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
         duration, supervisions = cut["duration"], cut.get("supervisions") or []
         fault, (available, container) = _manifest_fault(cut), _available(cut)
     else:
-        from lhotse.cut.set import deserialize_cut
-
-        built = deserialize_cut(orjson.loads(orjson.dumps(cut)))  # lhotse takes its argument apart
+        built = build_cut(cut)
         duration, supervisions = built.duration, [supervision.to_dict() for supervision in built.supervisions]
         fault, available, container = None, duration, "cut"
     if not supervisions:
@@ -128,8 +127,6 @@ def trim(cut: Json, supervision: Json, utterance: Utterance) -> Json:
         span = {"id": name, "start": round(cut["start"] + utterance.start, 8), "duration": seconds}
         return cut | span | {"supervisions": [supervision | {"start": 0.0, "duration": seconds}]}
 
-    from lhotse.cut.set import deserialize_cut
-
-    built = deserialize_cut(orjson.loads(orjson.dumps(cut))).filter_supervisions(lambda s: s.id == supervision["id"])
+    built = build_cut(cut).filter_supervisions(lambda s: s.id == supervision["id"])
     part = built.truncate(offset=utterance.start, duration=seconds).with_id(utterance.id)
     return dict(part.map_supervisions(lambda s: s.trim(end=seconds)).to_dict())

@@ -1,6 +1,5 @@
 """Stage 1: compute and store features, and write the cuts that training and decoding read."""
 
-import copy
 import hashlib
 import logging
 import math
@@ -16,9 +15,9 @@ import soundfile as sf
 import soxr
 
 from recipe_guard.console import plural, some
+from recipe_guard.data.foreign_cuts import files_behind, has_our_features, load_cut, parts, require_finite
 from recipe_guard.data.layout import FEATURE_SETTINGS, FRAME_SECONDS, SAMPLE_RATE, DataDir, num_frames
-from recipe_guard.data.ledger import Verdict, rejected
-from recipe_guard.data.lhotse_source import has_our_features, parts
+from recipe_guard.data.ledger import Unusable, Verdict, rejected
 from recipe_guard.data.stages import Journal, Stage, remove_unused
 from recipe_guard.files import Json, atomic, digest, read_jsonl, write_jsonl
 from recipe_guard.processes import run_jobs
@@ -33,11 +32,6 @@ log = logging.getLogger(__name__)
 _SPEEDS = (0.9, 1.1)
 _JOBS_PER_SPLIT = 64
 _JOB_SECONDS = (60, 4096)
-
-
-class _Unusable(Exception):
-    def __init__(self, code: str, detail: str) -> None:
-        self.code, self.detail = code, detail
 
 
 @dataclass(frozen=True)
@@ -89,7 +83,7 @@ def _extract(data: DataDir, stage: Stage, perturb_speed: bool, num_workers: int)
         stage.record_verdicts(split, faults)
         outputs.append(write(data.cuts(split), jobs))
     _warn_of_shared_audio(sounds)
-    read_from = (p["features"]["storage_path"] for j in every_job for c in j.cuts for p in parts(c) if "features" in p)
+    read_from = (name for job in every_job for cut in job.cuts for name in files_behind(cut))
     archives = [data.features / job.archive.name for job in every_job]
     remove_unused(data.features, [*map(str, archives), *read_from])
     return outputs, archives
@@ -101,7 +95,7 @@ def _jobs(cuts: Sequence[Json], speed: float, data: DataDir) -> Iterator[_Job]:
 
     def job(group: list[Json]) -> _Job:
         audio = [(path, cut["start"], cut["duration"]) if (path := _track_of(cut)) else cut for cut in group]
-        files = dict.fromkeys(name for cut in group for name in _files_of(cut) if os.path.exists(name))
+        files = dict.fromkeys(name for cut in group for name in files_behind(cut) if os.path.exists(name))
         versions = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
         return _Job(group, speed, folder / f"{digest(FEATURE_SETTINGS, speed, audio, versions)}.lca")
 
@@ -119,13 +113,6 @@ def _jobs(cuts: Sequence[Json], speed: float, data: DataDir) -> Iterator[_Job]:
             group, filled = [], 0.0
     if group:
         yield job(group)
-
-
-def _files_of(cut: Json) -> Iterator[str]:
-    for part in parts(cut):
-        yield from (source["source"] for source in (part.get("recording") or {}).get("sources", []))
-        if "features" in part:
-            yield part["features"]["storage_path"]
 
 
 def _track_of(cut: Json) -> str | None:
@@ -161,7 +148,7 @@ def _store_features(job: _Job) -> list[Json]:
         for cut in job.cuts:
             try:
                 results.append(_store(writer, _feature_blocks(cut, job.speed)))
-            except _Unusable as fault:
+            except Unusable as fault:
                 results.append({"code": fault.code, "detail": fault.detail})
     return results
 
@@ -171,8 +158,7 @@ def _store(writer: "LilcomChunkyWriter", blocks: Iterable["Array"]) -> Json:
     key: list[str] = []
     frames, sound = 0, hashlib.blake2b(digest_size=8)
     for block in blocks:
-        if not np.isfinite(block).all():
-            raise _Unusable("non_finite_features", "has NaN or infinite values in its audio or features. Replace it.")
+        require_finite(block)
         key += writer.write("", block).split(",")[bool(key) :]
         frames += len(block)
         sound.update(np.ascontiguousarray(block).data)
@@ -184,7 +170,8 @@ def _feature_blocks(cut: Json, speed: float) -> Iterator["Array"]:
 
     path = _track_of(cut)
     if path is None:
-        yield _load_through_lhotse(cut)
+        values, rate = load_cut(cut, features=(stored := has_our_features(cut)))
+        yield values if stored else fbank(soxr.resample(values.mean(axis=0), rate, SAMPLE_RATE))
         return
     start, length = round(cut["start"] * SAMPLE_RATE), round(cut["duration"] * SAMPLE_RATE)
     try:
@@ -202,26 +189,7 @@ def _feature_blocks(cut: Json, speed: float) -> Iterator["Array"]:
             else:
                 yield fbank(soxr.resample(read(0, length), SAMPLE_RATE * speed, SAMPLE_RATE))
     except sf.SoundFileError as error:
-        raise _Unusable("audio_unreadable", f"is in a damaged part of {path} ({error}). Replace the file.") from None
-
-
-def _load_through_lhotse(cut: Json) -> "Array":
-    from lhotse.cut.set import deserialize_cut
-
-    from recipe_guard.data.fbank import fbank
-
-    stored = has_our_features(cut)
-    try:
-        built = deserialize_cut(copy.deepcopy(cut))
-        if not stored:
-            return fbank(soxr.resample(built.load_audio().mean(axis=0), built.sampling_rate, SAMPLE_RATE))
-        features: Array = built.load_features().astype(np.float32)
-        if features.shape != (built.num_frames, built.num_features) or not len(features):
-            raise ValueError(f"the stored matrix is {features.shape}, not {built.num_frames} frames long")
-        return features
-    except Exception as error:  # each of lhotse's storage and audio backends has errors of its own
-        what, reason = "features" if stored else "audio", str(error).strip().partition("\n")[0]
-        raise _Unusable(f"{what}_unreadable", f"has {what} that lhotse cannot load ({reason}). Fix the cut.") from None
+        raise Unusable("audio_unreadable", f"is in a damaged part of {path} ({error}). Replace the file.") from None
 
 
 def _with_features(job: _Job, cut: Json, result: Json) -> Json:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from recipe_guard.console import plural, some
-from recipe_guard.data.audio_source import AudioError, AudioSource, search_roots
+from recipe_guard.data.audio_source import AudioSource, search_roots
+from recipe_guard.data.foreign_cuts import files_behind, parts
 from recipe_guard.data.kaldi_dir import read_kaldi_dir
 from recipe_guard.data.layout import FILTERED_SPLITS, SAMPLE_RATE, DataDir
-from recipe_guard.data.ledger import printable, rejected, repaired
-from recipe_guard.data.lhotse_source import parts, read_cuts_source
+from recipe_guard.data.ledger import Unusable, printable, rejected, repaired
+from recipe_guard.data.lhotse_source import read_cuts_source
 from recipe_guard.data.normalize import normalize
 from recipe_guard.data.stages import Journal, Stage, remove_unused
 from recipe_guard.data.tracks import AudioOptions, Track, TrackJob, make_tracks
@@ -28,7 +30,7 @@ _FEWEST_TO_HOLD_OUT_FROM = 50
 _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 1000
 
-Outcome = Track | AudioError | None  # None: the recording lacks the channel
+Outcome = Track | Unusable | None  # None: the recording lacks the channel
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def run_import(
     # Measuring is remembered recording by recording, so here only the result has to be compared.
     content = hashlib.sha256()
     for utterance in everything:
-        content.update(digest(utterance, _storage_versions(utterance)).encode())
+        content.update(digest(utterance, _foreign_versions(utterance)).encode())
     tracks = [outcome.path for outcome in outcomes.values() if isinstance(outcome, Track)]
     layout = {split: len(utterances) for split, utterances in splits.items()}
     stage = Stage(data, "import", content.hexdigest(), layout, tracks, str(data.root.resolve()))
@@ -91,7 +93,7 @@ def run_import(
                 outputs.append(data.references(split))
         write_json(data.splits_file, {"splits": list(splits)})
         stage.finish(outputs)
-    remove_unused(data.decoded_audio, [*tracks, *_audio_of_foreign_cuts(everything)])
+    remove_unused(data.decoded_audio, [*tracks, *(name for u in everything if u.cut for name in files_behind(u.cut))])
     stage.conclude(max_rejected)
 
 
@@ -145,10 +147,10 @@ def _make_tracks(
         remembered = [Track(**track) if track else None for track in journal.results[key]]
         if all(Path(track.path).exists() for track in remembered if track):
             made[key] = remembered
-    failed: dict[str, AudioError] = {}  # not remembered: the user may have installed the missing program
+    failed: dict[str, Unusable] = {}  # not remembered: the user may have installed the missing program
     to_do = [job for key, job in jobs.items() if key not in made]
     for job, result in run_jobs(make_tracks, to_do, num_workers, "Reading recordings"):
-        if isinstance(result, AudioError):
+        if isinstance(result, Unusable):
             failed[job.key] = result
         else:
             made[job.key] = result
@@ -164,7 +166,7 @@ def _make_tracks(
 
 def _fit(utterance: Utterance, audio: AudioSource, outcome: Outcome, max_overrun: float) -> None:
     """Set the utterance's span from the audio that is really there."""
-    if isinstance(outcome, AudioError):
+    if isinstance(outcome, Unusable):
         utterance.judge(rejected(outcome.code, outcome.detail, audio.source))
         return
     if outcome is None:
@@ -179,7 +181,7 @@ def _fit(utterance: Utterance, audio: AudioSource, outcome: Outcome, max_overrun
             utterance.judge(repaired("audio_truncated", detail, audio.source))
     utterance.judge(judge_span(utterance.start, utterance.end, available, max_overrun, "recording"))
     if not utterance.is_rejected:
-        first, last = round(utterance.start * SAMPLE_RATE), min(round(utterance.end * SAMPLE_RATE), outcome.samples)
+        first, last = (round(utterance.start * SAMPLE_RATE), min(round(utterance.end * SAMPLE_RATE), outcome.samples))
         utterance.start, utterance.end = first / SAMPLE_RATE, last / SAMPLE_RATE
         if last <= first:
             utterance.judge(rejected("bad_segment", "is shorter than one sample. Fix the segment."))
@@ -208,16 +210,9 @@ def _warn_of_shared_ids(splits: dict[str, list[Utterance]]) -> None:
             )
 
 
-def _storage_versions(utterance: Utterance) -> list[int]:
-    """When the files behind a foreign cut last changed."""
-    stored = [part.get("features") or {} for part in parts(utterance.cut)] if utterance.cut else []
-    names = [*(features.get("storage_path", "") for features in stored), *_audio_of_foreign_cuts([utterance])]
-    return [Path(name).stat().st_mtime_ns for name in names if name and Path(name).exists()]
-
-
-def _audio_of_foreign_cuts(utterances: Iterable[Utterance]) -> list[str]:
-    recordings = (part.get("recording") or {} for u in utterances if u.cut for part in parts(u.cut))
-    return [s["source"] for recording in recordings for s in recording.get("sources", []) if s["type"] == "file"]
+def _foreign_versions(utterance: Utterance) -> list[int]:
+    """When the files behind a cut that lhotse will load last changed."""
+    return [os.stat(name).st_mtime_ns for name in files_behind(utterance.cut or {}) if os.path.exists(name)]
 
 
 def _reference(utterance: Utterance) -> Json:

@@ -23,6 +23,14 @@ class Verdict:
     requested: bool = False  # the user asked for this drop, so it is outside the budget
 
 
+class Unusable(Exception):
+    """Why audio or features cannot be used. The detail is as a `Verdict`'s."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(code, detail)
+        self.code, self.detail = code, detail
+
+
 def rejected(code: str, detail: str, source: str = "", requested: bool = False) -> Verdict:
     return Verdict("rejected", code, detail, source, requested)
 

@@ -1,11 +1,11 @@
 """A lhotse cuts manifest as a source to import."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from recipe_guard.data.audio_source import find_file, locate
 from recipe_guard.data.cut_audit import audit_cuts, trim
-from recipe_guard.data.layout import FEATURE_SETTINGS
+from recipe_guard.data.foreign_cuts import audio_sources, has_our_features, parts
 from recipe_guard.data.ledger import rejected
 from recipe_guard.data.utterance import Utterance
 from recipe_guard.files import Json
@@ -27,37 +27,17 @@ def _content(utterance: Utterance) -> tuple[object, ...]:
     return utterance.text, utterance.start, utterance.end, utterance.audio, utterance.cut
 
 
-def parts(cut: Json) -> Iterator[Json]:
-    """The plain cuts that a cut is made of."""
-    if "tracks" in cut:
-        for track in cut["tracks"]:
-            yield from parts(track["cut"])
-    else:
-        yield cut
-
-
-def has_our_features(cut: Json) -> bool:
-    def fits(features: Json | None) -> bool:
-        if not features or "fbank" not in features["type"] or "whisper" in features["type"]:
-            return False
-        return all(features[name] == value for name, value in FEATURE_SETTINGS.items() if name != "type")
-
-    return cut["type"] != "MultiCut" and all(
-        fits(part.get("features")) or part.get("type") == "PaddingCut" or "feat_value" in part for part in parts(cut)
-    )
-
-
 def _adopt(utterance: Utterance, cut: Json, roots: Sequence[Path], allow_pipes: bool) -> None:
     """Read plain audio as we do Kaldi's. Leave stored features, mixes and transforms to lhotse."""
     use_features = has_our_features(cut)
-    sources = [source for part in parts(cut) for source in (part.get("recording") or {}).get("sources", [])]
+    sources = audio_sources(cut)
     if not use_features and not sources:
         detail = "has no audio, and its features are not 80-bin fbank of 16 kHz audio. Attach its recording."
         utterance.judge(rejected("bad_features", detail))
     elif not use_features and _is_plain_audio(cut):
         (source,), channel = sources, cut["channel"]
         entry = source["source"] + (" |" if source["type"] == "command" else "")
-        utterance.audio, utterance.recording_id = locate(entry, roots, utterance.source), cut["recording"]["id"]
+        utterance.audio, utterance.recording_id = (locate(entry, roots, utterance.source), cut["recording"]["id"])
         if isinstance(channel, int) and len(source["channels"]) > 1:
             utterance.channel = source["channels"].index(channel)
         utterance.end = cut["start"] + utterance.start + utterance.seconds

@@ -3,6 +3,8 @@
 import random
 import signal
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,9 @@ from recipe_guard.files import digest
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.dataset import GuardedDataset
 from recipe_guard.processes import exit_with_parent
+
+# Many short time masks, which cannot hide a whole word. Time warping costs much and gives little.
+_SPEC_AUGMENT = SpecAugment(time_warp_factor=None, frames_mask_size=25)
 
 
 class _Row(NamedTuple):
@@ -44,9 +49,8 @@ def load_features(cut: Any) -> torch.Tensor:
 class _Collate:
     """Like lhotse's `K2SpeechRecognitionDataset`, but it augments before padding and asserts nothing."""
 
-    def __init__(self, table: CutTable, augment: bool) -> None:
-        self._table = table
-        self._augment = SpecAugment(time_warp_factor=20, frames_mask_size=25) if augment else None
+    def __init__(self, table: CutTable, augment: SpecAugment | None) -> None:
+        self._table, self._augment = table, augment
 
     def __getitem__(self, rows: Sequence[_Row]) -> Batch:
         cuts = [deserialize_cut(self._table.cut(row.number)) for row in rows]
@@ -77,11 +81,17 @@ class _Collate:
         return start, min(length, frames - start)
 
 
+@dataclass(frozen=True)
+class Augmentation:
+    seed: str
+    first_batch: int  # those before it stay as they are
+
+
 class _PlannedBatches(torch.utils.data.Dataset[Batch | None]):
-    def __init__(self, table: CutTable, plan: Sequence[Sequence[int]], seed: str | None, guarded: bool) -> None:
-        self._table, self._plan, self._seed = table, plan, seed
-        collate = _Collate(table, augment=seed is not None)
-        self._load = GuardedDataset(collate) if guarded else collate
+    def __init__(
+        self, table: CutTable, plan: Sequence[Sequence[int]], augmentation: Augmentation | None, guarded: bool
+    ) -> None:
+        self._table, self._plan, self._augmentation, self._guarded = table, plan, augmentation, guarded
 
     def __len__(self) -> int:
         return len(self._plan)
@@ -90,23 +100,36 @@ class _PlannedBatches(torch.utils.data.Dataset[Batch | None]):
         table, rows = self._table, self._plan[index]
         if not rows:
             return None
-        if self._seed is not None:  # a seed per batch: a resumed run, with any workers, augments alike
-            seed_everything(self._seed, rows)
-        return self._load[[_Row(row, table.ids[row], table.seconds[row], table.source(row)) for row in rows]]
+        augment = None
+        if self._augmentation and index >= self._augmentation.first_batch:
+            seed_everything(self._augmentation.seed, rows)  # so a resumed run, with any workers, augments alike
+            augment = _SPEC_AUGMENT
+        collate = _Collate(table, augment)
+        load = GuardedDataset(collate) if self._guarded else collate
+        return load[[_Row(row, table.ids[row], table.seconds[row], table.source(row)) for row in rows]]
 
 
 def load_batches(
-    table: CutTable, plan: Sequence[Sequence[int]], augment_seed: str | None, num_workers: int, guarded: bool
+    table: CutTable, plan: Sequence[Sequence[int]], augmentation: Augmentation | None, num_workers: int, guarded: bool
 ) -> Iterable[Batch | None]:
-    """A batch for each list of rows in `plan`, and None for an empty list. No seed, no SpecAugment."""
+    """A batch for each list of rows in `plan`, and None for an empty list."""
     return DataLoader(
-        _PlannedBatches(table, plan, augment_seed, guarded),
+        _PlannedBatches(table, plan, augmentation, guarded),
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=num_workers,
         worker_init_fn=_start_worker,
         multiprocessing_context="fork" if num_workers else None,
     )
+
+
+def sample_features(table: CutTable, count: int) -> list[torch.Tensor]:
+    """Of about `count` cuts from all over the table. The guards will report those that do not load."""
+    samples = []
+    for row in range(0, len(table), max(1, len(table) // count)):
+        with suppress(Exception):
+            samples.append(load_features(deserialize_cut(table.cut(row))))
+    return samples
 
 
 def _unchanged(batch: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from recipe_guard.data.audio_source import AudioError
+from recipe_guard.data.ledger import Unusable
 
 _READ_BYTES = 1 << 20
 _STDERR_BYTES = 400
@@ -23,9 +23,9 @@ def run_decoder(
     deadline = time.monotonic() + timeout
     complaints = b""
 
-    def failure(code: str, what: str, remedy: str) -> AudioError:
+    def failure(code: str, what: str, remedy: str) -> Unusable:
         said = " ".join(complaints.decode(errors="replace").split())
-        return AudioError(code, f"comes from `{shown}`, which {what}{f': {said}' if said else ''}. {remedy}")
+        return Unusable(code, f"comes from `{shown}`, which {what}{f': {said}' if said else ''}. {remedy}")
 
     # In a session of its own, so that a whole pipeline can be ended.
     process = subprocess.Popen(

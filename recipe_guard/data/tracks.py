@@ -17,9 +17,10 @@ import soundfile as sf
 import soxr
 from numpy.typing import NDArray
 
-from recipe_guard.data.audio_source import AudioError, AudioSource
+from recipe_guard.data.audio_source import AudioSource
 from recipe_guard.data.kaldi_table import has_undecoded_bytes
 from recipe_guard.data.layout import SAMPLE_RATE
+from recipe_guard.data.ledger import Unusable
 from recipe_guard.data.pipes import run_decoder
 from recipe_guard.data.sound_file import Sound, ends_as_declared, mp3_states_its_length, open_sound
 from recipe_guard.files import atomic, digest
@@ -61,7 +62,7 @@ class TrackJob:
         return digest(what, self.channels, str(self.folder), hours, self.options.allow_pipes or not audio.command)
 
 
-def make_tracks(job: TrackJob) -> list[Track | None] | AudioError:
+def make_tracks(job: TrackJob) -> list[Track | None] | Unusable:
     """A track for each of the job's channels, or None where the recording lacks that channel."""
     try:
         with ExitStack() as cleanup:
@@ -69,7 +70,7 @@ def make_tracks(job: TrackJob) -> list[Track | None] | AudioError:
             for path in scratch:
                 cleanup.callback(path.unlink, missing_ok=True)
             return _tracks(job, _fetch(job, scratch[0]), scratch[1])
-    except AudioError as error:
+    except Unusable as error:
         return error
 
 
@@ -78,14 +79,14 @@ def _fetch(job: TrackJob, scratch: Path) -> str:
     audio = job.audio
     if audio.command:
         if not job.options.allow_pipes:
-            raise AudioError("pipe_refused", f"comes from the command `{audio.command}`. See --allow-pipes.")
+            raise Unusable("pipe_refused", f"comes from the command `{audio.command}`. See --allow-pipes.")
         _decode([shutil.which("bash") or "/bin/sh", "-c", audio.command], audio.command, job, scratch)
         return str(scratch)
     if not audio.versions:
         remedy = "Fix the path" + (f", or give --audio-root (looked first in {audio.folder})" * bool(audio.folder))
-        raise AudioError("audio_missing", f"has its audio in '{audio.path}', which is not a file. {remedy}.")
+        raise Unusable("audio_missing", f"has its audio in '{audio.path}', which is not a file. {remedy}.")
     if not os.access(audio.path, os.R_OK):
-        raise AudioError("audio_unreadable", f"has its audio in {audio.path}. Make that file readable.")
+        raise Unusable("audio_unreadable", f"has its audio in {audio.path}. Make that file readable.")
     return audio.path
 
 
@@ -108,15 +109,15 @@ def _tracks(job: TrackJob, path: str, scratch: Path) -> list[Track | None]:
 
     unreadable = f"has its audio in {shown}, which libsndfile cannot read ({complaint})"
     if not has_ffmpeg:
-        raise AudioError("audio_unreadable", f"{unreadable}. Replace the file, or install ffmpeg to try that.")
+        raise Unusable("audio_unreadable", f"{unreadable}. Replace the file, or install ffmpeg to try that.")
     # A playlist in the place of audio must not make ffmpeg open the network.
     reading = ["-protocol_whitelist", "file", "-skip_initial_bytes", str(job.audio.offset), "-i", f"file:{path}"]
     try:
         _decode(["ffmpeg", "-nostdin", "-v", "error", *reading, "-vn", "-f", "wav", "-"], "ffmpeg", job, scratch)
-    except AudioError as error:
+    except Unusable as error:
         if error.code != "pipe_failed":
             raise
-        raise AudioError("audio_unreadable", f"{unreadable}, nor can ffmpeg. Replace the file.") from None
+        raise Unusable("audio_unreadable", f"{unreadable}, nor can ffmpeg. Replace the file.") from None
     with open_sound(str(scratch)) as sound:
         return _copy(sound, job, shown)
 
@@ -131,7 +132,7 @@ def _decode(argv: list[str], shown: str, job: TrackJob, output: Path) -> None:
         except sf.SoundFileError:
             pass
         if output.stat().st_size > _LARGEST_COMPRESSED_BYTES:
-            raise AudioError("recording_too_long", f"comes from `{shown}`, which wrote over 1 GiB that is not WAV.")
+            raise Unusable("recording_too_long", f"comes from `{shown}`, which wrote over 1 GiB that is not WAV.")
 
     run_decoder(argv, shown, job.audio.folder or None, output, job.options.pipe_timeout, inspect)
 
@@ -152,7 +153,7 @@ def _is_a_track(sound: Sound, path: str) -> bool:
 def _check_length(seconds: float, job: TrackJob) -> None:
     if seconds > (limit := job.options.max_recording_hours) * 3600:
         detail = f"is in a recording of over {limit:g} hours. Split it, or raise --max-recording-hours."
-        raise AudioError("recording_too_long", detail)
+        raise Unusable("recording_too_long", detail)
 
 
 def _copy(sound: Sound, job: TrackJob, shown: str) -> list[Track | None]:
@@ -186,7 +187,7 @@ def _copy(sound: Sound, job: TrackJob, shown: str) -> list[Track | None]:
             if not len(block):
                 break
         if not samples:
-            raise AudioError("audio_empty", f"has its audio in {shown}, which holds no samples. Replace the file.")
+            raise Unusable("audio_empty", f"has its audio in {shown}, which holds no samples. Replace the file.")
     return [Track(str(paths[c]), samples, cut_short) if c in paths else None for c in job.channels]
 
 

@@ -75,7 +75,7 @@ def select(batch: Batch, rows: Sequence[int]) -> Batch:
     if "sequence_idx" in supervisions:
         supervisions["sequence_idx"] = torch.arange(len(rows), dtype=torch.int32)
     rest = {key: value for key, value in batch.items() if key not in ("supervisions", "faults")}
-    part = _pick(rest, rows, size(batch)) | {"supervisions": supervisions}
+    part: Batch = _pick(rest, rows, size(batch)) | {"supervisions": supervisions}
     return part | {"inputs": part["inputs"][:, : max(ends(part))].contiguous()}
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from recipe_guard.errors import first_line
 from recipe_guard.guards import batch as batches
 from recipe_guard.guards.batch import Batch, Fault
 
@@ -30,7 +31,7 @@ class GuardedDataset:
         except Exception as error:
             if len(getattr(cut, "supervisions", [None])) == 0:
                 return Fault(cut.id, "no_supervision", "has no supervision. Remove the cut.", cut.duration)
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             detail = f"cannot be loaded ({type(error).__name__}: {reason}). Fix the cut or its features."
             return Fault(cut.id, "unreadable", detail, cut.duration, getattr(cut, "source", ""))
         return None

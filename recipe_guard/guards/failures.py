@@ -5,6 +5,8 @@ import traceback
 
 import torch
 
+from recipe_guard.errors import first_line
+
 _OUT_OF_MEMORY = (
     "out of memory",
     "can't allocate memory",
@@ -32,7 +34,7 @@ def is_fatal(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     """One line. A bare assertion has no message, so show the statement."""
     frames = traceback.extract_tb(error.__traceback__)
-    message = str(error).strip().partition("\n")[0][:200] or (frames[-1].line if frames else "")
+    message = first_line(error)[:200] or (frames[-1].line if frames else "")
     return f"{type(error).__name__}: {message}"
 
 

@@ -84,7 +84,7 @@ class Guard:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model.broadcast_buffers = False  # a collective inside forward, which a rank may skip or repeat
         self._model, self._optimizer, self._encoder = model, optimizer, encoder
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         self._max_grad_norm, self._policy = max_grad_norm, policy or Policy()
         self._ranks = Ranks()
         self._passes = Passes(model, loss_fn)
@@ -246,7 +246,7 @@ class Guard:
         self._record.report(split, vote.faults, "stopped" if must_raise else "rejected", batch)
         if outcome.batch:
             result = _result(outcome, updated=False)
-            vote.used, vote.overflowed = Amount(result.utterances, result.frames * FRAME_SECONDS), outcome.overflowed
+            vote.used, vote.overflowed = (Amount(result.utterances, result.frames * FRAME_SECONDS), outcome.overflowed)
             vote.unused_parameters = frozenset(i for i, p in enumerate(self._passes.parameters) if p.grad is None)
         elif vote.faults:
             vote.failure = f"every utterance of the batch was rejected, such as {vote.faults[0]}"

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from recipe_guard.errors import RecipeError
+from recipe_guard.errors import RecipeError, first_line
 
 T = TypeVar("T")
 
@@ -52,5 +52,5 @@ class Ranks:
         try:
             yield
         except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise RecipeError(f"Rank {self.rank} lost contact with another rank: {reason}") from error

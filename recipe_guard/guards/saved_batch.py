@@ -12,7 +12,7 @@ import torch
 
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import FORMAT_VERSION, atomic, check_format_version
-from recipe_guard.guards.batch import Batch, Fault
+from recipe_guard.guards.batch import Batch, Fault, cut_ids
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,8 @@ def load_batch(path: Path) -> Batch:
         batch = torch.load(path, map_location="cpu", pickle_module=_AllowList(), weights_only=False)
     except Exception as error:  # a damaged archive fails in many ways
         raise RecipeError(f"{path} does not open as a saved batch: {error}.") from None
-    if not isinstance(batch, dict) or not {"inputs", "supervisions"} <= batch.keys():
-        raise RecipeError(f"{path} is not a saved batch: it has no `inputs` and `supervisions`.")
+    supervisions = batch.get("supervisions") if isinstance(batch, dict) and "inputs" in batch else None
+    if not isinstance(supervisions, dict) or not {"text", "num_frames"} <= supervisions.keys():
+        raise RecipeError(f"{path} is not a saved batch: it lacks `inputs`, or `supervisions` with text and frames.")
     check_format_version(batch.get("format_version", FORMAT_VERSION), path)
-    return batch
+    return batch | {"cut_ids": cut_ids(batch)}

@@ -54,7 +54,7 @@ class Screen:
         for (row, index), own_tokens in zip(paired.items(), tokens, strict=True):
             if not 0 <= lengths[index] <= ends[index] <= (available := batch["inputs"].size(1)):
                 span = f"frames {ends[index] - lengths[index]} to {ends[index]}"
-                reasons[row] = "bad_length", f"claims {span} of an input that has {available}. Fix its supervision."
+                reasons[row] = ("bad_length", f"claims {span} of an input that has {available}. Fix its supervision.")
             elif not math.isfinite(sums[row]):
                 reasons[row] = "non_finite_features", "has NaN or infinite features. Compute them again."
             elif fault := self._transcript_fault(lengths[index], own_tokens):
@@ -71,11 +71,11 @@ class Screen:
         if tokens and (min(tokens) < 0 or max(tokens) >= limit or self.blank_id in tokens):
             wrong = next(token for token in tokens if token == self.blank_id or not 0 <= token < limit)
             what = "the blank" if wrong == self.blank_id else f"outside the model's 0 to {limit - 1}"
-            return "bad_token", f"has the token id {wrong}, which is {what}. Check the text and the tokenizer."
+            return ("bad_token", f"has the token id {wrong}, which is {what}. Check the text and the tokenizer.")
         return length_fault(frames, self.output_frames(frames), tokens, self.heads)
 
 
 def _pairing_fault(count: int) -> tuple[str, str]:
     if count == 0:
         return "no_supervision", "has no supervision, and so no transcript. Remove the cut."
-    return "several_supervisions", f"has {count} supervisions, not 1. Split it with `recipe-guard check --fix`."
+    return ("several_supervisions", f"has {count} supervisions, not 1. Split it with `recipe-guard check --fix`.")

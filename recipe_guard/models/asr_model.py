@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from recipe_guard.models.conformer import Conformer, Subsampling
 from recipe_guard.models.settings import ModelSettings
-from recipe_guard.models.transducer import BLANK_ID, Transducer
+from recipe_guard.models.transducer import BLANK_ID, Transducer, token_classifier
 
 
 class AsrModel(nn.Module):
@@ -20,7 +20,7 @@ class AsrModel(nn.Module):
         if "transducer" in settings.heads:
             self.transducer = Transducer(size.dim, size.joiner_dim, settings.vocab_size, settings.context_size)
         if "ctc" in settings.heads:
-            self.ctc = nn.Linear(size.dim, settings.vocab_size)
+            self.ctc = token_classifier(size.dim, settings.vocab_size)
 
     def ctc_log_probs(self, encoded: Tensor) -> Tensor:
         return self.ctc(encoded).float().log_softmax(-1)
@@ -31,7 +31,7 @@ class AsrModel(nn.Module):
         """Each loss, summed over the batch. `lengths` stays on the CPU, where the CTC loss wants it."""
         device = features.device
         counts = torch.tensor([len(row) for row in tokens])
-        width = max(int(counts.max()), 1)  # k2 asserts on a batch without tokens
+        width = max(int(counts.max()), 1)
         padded = torch.tensor([[*row, *[BLANK_ID] * (width - len(row))] for row in tokens], device=device)
         encoded, encoded_lengths = self.encoder(features, lengths.to(device))
         losses = {}

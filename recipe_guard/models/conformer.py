@@ -1,7 +1,9 @@
-"""A Conformer encoder (Gulati et al., 2020) with rotary positions.
+"""A Conformer encoder (Gulati et al., 2020) with rotary positions and a single final normalisation.
 
 Nothing in it looks across the batch or at padding, so an utterance's result does not depend on its batch.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch.nn import functional
 from recipe_guard.models.settings import Size
 
 _ROTARY_BASE = 10_000.0
+_INITIAL_BRANCH_SCALE = 0.3
 _FEATURE_FLOOR = -16.0  # digital silence is -23, far below any real recording
 _FEATURE_SPREAD = 3.0  # about the standard deviation of log mel energies
 
@@ -88,42 +91,48 @@ class Block(nn.Module):
         self.attention = SelfAttention(size.dim, size.attention_heads)
         self.convolution = Convolution(size.dim, size.kernel_size)
         self.feed_forward_out = FeedForward(size.dim, size.feedforward_dim)
-        self.norm = nn.LayerNorm(size.dim)
         self.dropout = nn.Dropout(dropout)
+        # A block starts close to the identity. Untrained attention averages over time, which blurs the frames.
+        with torch.no_grad():
+            for layer in (self.feed_forward_in[-1], self.convolution.out, self.feed_forward_out[-1]):
+                for parameter in layer.parameters():
+                    parameter.mul_(_INITIAL_BRANCH_SCALE)
+            for parameter in self.attention.out.parameters():
+                parameter.zero_()
 
     def forward(self, x: Tensor, real: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
         x = x.add(self.dropout(self.feed_forward_in(x)), alpha=0.5)
         x = x + self.dropout(self.attention(x, real, rotation))
         x = x + self.dropout(self.convolution(x, real))
-        x = x.add(self.dropout(self.feed_forward_out(x)), alpha=0.5)
-        return self.norm(x)
+        return x.add(self.dropout(self.feed_forward_out(x)), alpha=0.5)
 
 
 class Conformer(nn.Module):
+    feature_mean: Tensor
+
     def __init__(self, size: Size, feature_dim: int, dropout: float) -> None:
         super().__init__()
         self.head_dim = size.dim // size.attention_heads
         self.subsampling = Subsampling(feature_dim, size.subsampling_channels, size.dim)
         self.blocks = nn.ModuleList(Block(size, dropout) for _ in range(size.layers))
+        self.norm = nn.LayerNorm(size.dim)
+        self.register_buffer("feature_mean", torch.zeros(feature_dim))
+
+    def center_on(self, samples: Sequence[Tensor]) -> None:
+        """Set the mean that is taken from all input. As a median over utterances, it ignores a few wild ones."""
+        means = torch.stack([features.clamp(min=_FEATURE_FLOOR).mean(0) for features in samples])
+        self.feature_mean.copy_(means.nanmedian(0).values.nan_to_num(0.0, 0.0, 0.0))
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, feature_dim) to (B, about T / 4, dim), with the new lengths."""
-        x = self.subsampling(_normalize(features, lengths))
+        x = self.subsampling((features.clamp(min=_FEATURE_FLOOR) - self.feature_mean) / _FEATURE_SPREAD)
         lengths = self.subsampling.output_lengths(lengths)
         real, rotation = is_real(lengths, x.size(1)), self._rotation(x)
         for block in self.blocks:
             x = block(x, real, rotation)
-        return x, lengths
+        return self.norm(x), lengths
 
     def _rotation(self, x: Tensor) -> tuple[Tensor, Tensor]:
         speeds = _ROTARY_BASE ** -(torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim)
         angles = torch.arange(x.size(1), device=x.device).unsqueeze(1) * speeds
         return angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
-
-
-def _normalize(features: Tensor, lengths: Tensor) -> Tensor:
-    """Take out each utterance's mean, and with it the gain and colour of its microphone."""
-    padding = ~is_real(lengths, features.size(1)).unsqueeze(2)
-    features = features.clamp(min=_FEATURE_FLOOR).masked_fill(padding, 0.0)
-    mean = features.sum(1, keepdim=True) / lengths.view(-1, 1, 1)
-    return (features - mean) / _FEATURE_SPREAD

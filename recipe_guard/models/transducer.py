@@ -1,5 +1,6 @@
 """The stateless transducer head (Ghodsi et al., 2020), trained with the pruned loss."""
 
+import math
 from types import ModuleType
 
 import torch
@@ -7,8 +8,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 BLANK_ID = 0
+_INITIAL_ODDS_OF_BLANK = 7
 _PRUNE_RANGE = 5
 _LM_ONLY_SCALE = 0.25
+
+
+def token_classifier(dim: int, vocab_size: int) -> nn.Linear:
+    """An output layer that starts out expecting blank, as most frames are.
+
+    Left to learn that, the encoder does so by making all its frames alike, and takes many epochs to recover.
+    """
+    layer = nn.Linear(dim, vocab_size)
+    with torch.no_grad():
+        layer.bias[BLANK_ID] = math.log(_INITIAL_ODDS_OF_BLANK * vocab_size)
+    return layer
 
 
 class Transducer(nn.Module):
@@ -19,8 +32,8 @@ class Transducer(nn.Module):
         self.context = nn.Linear(context_size * dim, dim)
         self.encoder_projection = nn.Linear(encoder_dim, dim)
         self.decoder_projection = nn.Linear(dim, dim)
-        self.output = nn.Linear(dim, vocab_size)
-        self.simple_am = nn.Linear(encoder_dim, vocab_size)
+        self.output = token_classifier(dim, vocab_size)
+        self.simple_am = token_classifier(encoder_dim, vocab_size)
         self.simple_lm = nn.Linear(dim, vocab_size)
 
     def decoder(self, contexts: Tensor) -> Tensor:
@@ -34,18 +47,21 @@ class Transducer(nn.Module):
         self, encoded: Tensor, lengths: Tensor, tokens: Tensor, token_counts: Tensor, backend: ModuleType
     ) -> tuple[Tensor, Tensor]:
         """The simple and the pruned loss, summed over the batch. `backend` is k2 or the built-in loss."""
+        # k2 asserts on no tokens and on more tokens than frames, and warns of fewer tokens than the range.
+        lacking = min(_PRUNE_RANGE, encoded.size(1)) - tokens.size(1)
+        tokens = functional.pad(tokens, (0, max(lacking, 0)), value=BLANK_ID)
         contexts = functional.pad(tokens, (self.context_size, 0), value=BLANK_ID).unfold(1, self.context_size, 1)
         decoded = self.decoder(contexts)
         boundary = functional.pad(torch.stack([token_counts, lengths], 1).long(), (2, 0))
         common = {"symbols": tokens, "termination_symbol": BLANK_ID, "boundary": boundary, "reduction": "sum"}
+        common["rnnt_type"] = "modified"  # a token takes a frame, as it does in the searches
 
         lm, am = self.simple_lm(decoded).float(), self.simple_am(encoded).float()
         with torch.autocast(encoded.device.type, enabled=False):
             simple, shares = backend.rnnt_loss_smoothed(
                 lm=lm, am=am, lm_only_scale=_LM_ONLY_SCALE, am_only_scale=0.0, return_grad=True, **common
             )
-        # Recent versions of k2 print a warning whenever they have to narrow the range themselves.
-        ranges = backend.get_rnnt_prune_ranges(*shares, boundary, max(min(_PRUNE_RANGE, tokens.size(1)), 2))
+        ranges = backend.get_rnnt_prune_ranges(*shares, boundary, _PRUNE_RANGE)
         pruned_inputs = backend.do_rnnt_pruning(
             self.encoder_projection(encoded), self.decoder_projection(decoded), ranges
         )

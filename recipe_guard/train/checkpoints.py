@@ -11,13 +11,26 @@ import torch
 
 from recipe_guard.data.layout import FEATURE_SETTINGS
 from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.errors import RecipeError, TrainingStopped
-from recipe_guard.files import FORMAT_VERSION, atomic, check_format_version, digest
+from recipe_guard.errors import RecipeError, TrainingStopped, first_line
+from recipe_guard.files import FORMAT_VERSION, atomic, check_format_version, digest, read_json, write_bytes, write_json
 from recipe_guard.guards.model_state import non_finite_names
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.settings import ModelSettings, Size
 
 Checkpoint = dict[str, Any]
+
+RUN_FILE = "run.json"
+
+
+def write_run(exp_dir: Path, settings: ModelSettings, tokenizer: Tokenizer, seed: int, precision: str) -> None:
+    """What it takes to transcribe without the data, or to replay a batch saved before the first checkpoint."""
+    write_bytes(exp_dir / "bpe.model", tokenizer.model)
+    write_json(exp_dir / RUN_FILE, {"model_settings": asdict(settings), "seed": seed, "precision": precision})
+
+
+def read_run(exp_dir: Path) -> tuple[ModelSettings, int, str]:
+    run = read_json(exp_dir / RUN_FILE)
+    return settings_of(run), run["seed"], run["precision"]
 
 
 def numbered(exp_dir: Path, kind: str) -> dict[int, Path]:
@@ -52,7 +65,7 @@ def load(path: Path) -> Checkpoint:
     except FileNotFoundError:
         raise RecipeError(f"{path} does not exist.") from None
     except Exception as error:  # a damaged archive fails in many ways
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise RecipeError(f"{path} does not open as a checkpoint ({reason}). Move it away.") from None
     if not isinstance(checkpoint, dict) or "model_settings" not in checkpoint:
         raise RecipeError(f"{path} is not a checkpoint of this recipe. Use another --exp-dir.")
@@ -92,7 +105,9 @@ def load_weights(model: AsrModel, weights: dict[str, torch.Tensor], path: Path) 
         raise RecipeError(f"{path} does not fit the model that it describes: {' '.join(str(error).split())}") from None
 
 
-def average(paths: Sequence[Path], tokenizer: Tokenizer, tokenizer_path: Path, remedy: str) -> tuple[AsrModel, Checkpoint]:
+def average(
+    paths: Sequence[Path], tokenizer: Tokenizer, tokenizer_path: Path, remedy: str
+) -> tuple[AsrModel, Checkpoint]:
     """The model with the mean of the checkpoints' weights, and the last checkpoint."""
     total: dict[str, torch.Tensor] = {}
     model = None

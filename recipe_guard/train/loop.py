@@ -9,9 +9,9 @@ import torch
 
 from recipe_guard.console import log_to_console, log_to_file, progress
 from recipe_guard.data.buckets import Buckets
-from recipe_guard.data.loader import load_batches, seed_everything
+from recipe_guard.data.loader import Augmentation, load_batches, seed_everything
 from recipe_guard.errors import RecipeError, TrainingStopped
-from recipe_guard.files import locked, remove_partial_files, write_bytes
+from recipe_guard.files import locked, remove_partial_files
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.failures import is_fatal
 from recipe_guard.guards.ranks import Ranks
@@ -37,8 +37,8 @@ def train(options: TrainOptions) -> None:
         else:
             log_to_console(logging.WARNING)
         run = Run(options, device, ranks)
-        if ranks.rank == 0:  # with its tokenizer, an experiment stands alone
-            write_bytes(options.exp_dir / "bpe.model", run.tokenizer.model)
+        if ranks.rank == 0:
+            checkpoints.write_run(options.exp_dir, run.model.settings, run.tokenizer, options.seed, options.precision)
         curves = options.exp_dir / "tensorboard" if options.tensorboard and ranks.rank == 0 else None
         Loop(run, stack.enter_context(closing(Monitor(curves, run.position.step + 1)))).train()
 
@@ -77,7 +77,9 @@ class Loop:
         seed, world_size = f"{options.seed}-{position.epoch}", run.ranks.world_size
         plan = run.buckets.batches(run.train.rows, run.train.table.seconds, seed)
         steps, done = -(-len(plan) // world_size), position.batches_done // world_size
-        batches = self._load(run.train, plan[position.batches_done :], seed if options.enable_spec_aug else None)
+        # Masks would hinder the model while it finds its first alignments.
+        augmentation = Augmentation(seed, run.schedule.warm_step - position.step) if options.enable_spec_aug else None
+        batches = self._load(run.train, plan[position.batches_done :], augmentation)
 
         for batch in progress(batches, f"Epoch {position.epoch} of {run.num_epochs}", steps, done):
             learning_rate = self._step(batch, position.epoch - 1 + position.batches_done / len(plan))
@@ -119,14 +121,16 @@ class Loop:
             total = run.stepper.validate(self._load(dev, buckets.batches(dev.rows, dev.table.seconds, ""), None))
             self._monitor.show_validation(place, run.position.step, total)
 
-    def _load(self, split: Split, plan: Sequence[list[int]], augment_seed: str | None) -> Iterable[Batch | None]:
+    def _load(
+        self, split: Split, plan: Sequence[list[int]], augmentation: Augmentation | None
+    ) -> Iterable[Batch | None]:
         """This rank's share. Where the batches do not go round, it gets None rather than a duplicate."""
         ranks, options = self._run.ranks, self._options
         own = [*plan, *[[]] * (-len(plan) % ranks.world_size)][ranks.rank :: ranks.world_size]
         workers = options.num_workers
         if workers is None:  # on a CPU, workers would take the cores that the model needs
             workers = 4 if self._run.device.type == "cuda" else 0
-        return load_batches(split.table, own, augment_seed, workers, options.guards)
+        return load_batches(split.table, own, augmentation, workers, options.guards)
 
     def _save_step(self) -> None:
         run = self._run

@@ -11,7 +11,7 @@ from torch import nn
 from recipe_guard.data.buckets import Buckets
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.loader import seed_everything
+from recipe_guard.data.loader import sample_features, seed_everything
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import digest
@@ -31,6 +31,7 @@ from recipe_guard.train.unguarded import Unguarded
 log = logging.getLogger(__name__)
 
 _MAX_GRAD_NORM = 5.0
+_CUTS_TO_CENTER_ON = 200
 _WEIGHT_DECAY = 0.05
 _OUTPUT_FRAMES_PER_SECOND = 25
 _START_AFRESH = "Use another --exp-dir, or remove this one to start afresh."
@@ -61,6 +62,8 @@ class Run:
         self._build(settings)
         self.position = Position()
         stored = self._restore(*resumed) if resumed else None
+        if not resumed and (samples := sample_features(table, _CUTS_TO_CENTER_ON)):
+            self.model.encoder.center_on(samples)
 
         self.train = admit("train", table, data, self.tokenizer, options.heads, self.guard)
         self.dev: Split | None = None
@@ -149,7 +152,9 @@ class Run:
         given = {name: value for name in asdict(automatic) if (value := getattr(options, name)) is not None}
         self.schedule = sizing.Schedule(**(stored["schedule"] if stored else asdict(automatic)) | given)
         self.num_epochs = options.num_epochs or epochs
-        self.objective.usual_frames = stored["usual_frames"] if stored else _OUTPUT_FRAMES_PER_SECOND * sum(train.seconds) / batches
+        self.objective.usual_frames = (
+            stored["usual_frames"] if stored else _OUTPUT_FRAMES_PER_SECOND * sum(train.seconds) / batches
+        )
 
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
         log.info(

@@ -12,7 +12,7 @@ _PRESET_BELOW_HOURS = {
     "cuda": (("tiny", 2), ("small", 30), ("medium", 300), ("large", math.inf)),
     "cpu": (("tiny", 20), ("small", math.inf)),
 }
-_BASE_LR = {"tiny": 3e-3, "small": 2e-3, "medium": 1.5e-3, "large": 1e-3}
+_BASE_LR = {"tiny": 2e-3, "small": 1.5e-3, "medium": 1.2e-3, "large": 1e-3}
 
 
 def pick_size(hours: float, device_type: str) -> str:
@@ -36,7 +36,7 @@ def largest_batch_seconds(corpus_seconds: float, world_size: int, device_type: s
 
 
 def pick_warm_step(steps_per_epoch: int) -> int:
-    return min(max(4 * steps_per_epoch, 100), 5000)
+    return min(max(2 * steps_per_epoch, 100), 5000)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,81 @@
+#!/usr/bin/env bash
+# Prepares data for training: manifests, features, a tokenizer and limits. With no data named, the demo's.
+#
+#   ./prepare.sh --train SRC [--dev SRC] [--test SRC]...   SRC: a Kaldi data directory or lhotse cuts
+#   ./prepare.sh --recipe demo|an4|librispeech [--corpus-dir DIR]
+#
+# Stages: -1 get the corpus, 0 import, 1 fbank, 2 BPE, 3 limits. One whose inputs are unchanged is skipped.
+
+# shellcheck disable=SC2034  # `forward` reads the options by name
+set -euo pipefail
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")" && pwd)
+
+# Options
+recipe=                     # A folder under egs/, or the path of a recipe.sh
+corpus=                     # The corpus that stage -1 gets. A recipe sets this
+corpus_dir=                 # Where that corpus is, or is to be downloaded
+full_libri=true             # LibriSpeech: all 960 hours, not only the clean 100
+train=                      # Your training data
+dev=                        # Your validation data. By default, a small part of train
+test=()                     # Your test data. May be repeated
+data_dir=data               # Where the results go
+stage=-1                    # The first stage to run
+stop_stage=3                # The last
+nj=                         # Processes. By default, one for each core
+max_rejected=0.05           # Stop when a split loses more than this share. 1 never stops
+audio_root=                 # Where relative audio paths start
+channel=                    # The channel to use, from 0. By default, all mixed down
+max_overrun=0.1             # Clamp a segment that overruns its audio by up to so many seconds
+allow_pipes=true            # Run the commands in wav.scp
+pipe_timeout=600            # Seconds that one command may take
+max_recording_hours=12      # Refuse a longer recording
+allow_empty_text=false      # Keep train and dev utterances without words
+normalize_text=false        # upper (or true) or lower: fold case and drop punctuation
+perturb_speed=false         # Also train on copies at 0.9 and 1.1 times the speed
+vocab_size=500              # Adjusted if the text cannot support it
+bpe_model=                  # Use this sentencepiece model instead of training one
+model=both                  # The heads that the data must suit: transducer, ctc or both
+min_duration=auto           # Leave out shorter train and dev utterances
+max_cut_duration=auto       # Leave out longer ones
+min_tokens_per_second=auto  # Leave out sparser transcripts
+max_tokens_per_second=auto  # Leave out denser transcripts
+exclude=                    # Leave out the ids that start the lines of this file
+# End of options
+
+source "$root/local/common.sh"
+source "$root/local/options.sh"
+parse_options_over_recipe "$@"
+((${#extra_args[@]} == 0)) || die_of_usage "prepare.sh takes nothing after --"
+[[ $recipe != demo ]] || protect_from_demo "$data_dir"
+
+if [[ -n $corpus ]] && runs_stage -1; then
+  log "Stage -1: get the corpus $corpus"
+  forward corpus_dir full_libri
+  recipe_guard corpus "$corpus" "$data_dir/corpus/$corpus" "${flags[@]}"
+fi
+
+if runs_stage 0; then
+  log "Stage 0: import"
+  forward train dev test data_dir nj max_rejected audio_root channel max_overrun allow_pipes pipe_timeout \
+    max_recording_hours allow_empty_text normalize_text
+  recipe_guard import "${flags[@]}"
+fi
+
+if runs_stage 1; then
+  log "Stage 1: fbank"
+  forward data_dir nj max_rejected perturb_speed
+  recipe_guard fbank "${flags[@]}"
+fi
+
+if runs_stage 2; then
+  log "Stage 2: BPE"
+  forward data_dir max_rejected vocab_size bpe_model
+  recipe_guard bpe "${flags[@]}"
+fi
+
+if runs_stage 3; then
+  log "Stage 3: limits"
+  forward data_dir max_rejected model min_duration max_cut_duration min_tokens_per_second \
+    max_tokens_per_second exclude
+  recipe_guard limits "${flags[@]}"
+fi

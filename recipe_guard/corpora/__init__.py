@@ -1,0 +1,1 @@
+"""Stage -1: getting a corpus into a form that import reads. Private."""

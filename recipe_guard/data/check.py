@@ -1,0 +1,106 @@
+"""`recipe-guard check`: the audit of preparation, for lhotse cuts made elsewhere.
+
+It streams, and keeps only the ids, so that millions of cuts fit in memory.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from recipe_guard.data.cut_audit import audit_cuts
+from recipe_guard.data.foreign_cuts import load_cut, parts, require_finite
+from recipe_guard.data.layout import num_frames
+from recipe_guard.data.ledger import Row, Tally, Unusable, Verdict, rejected
+from recipe_guard.data.limits import Limits
+from recipe_guard.data.tokenizer import Tokenizer
+from recipe_guard.data.utterance import Utterance
+from recipe_guard.feasibility import length_fault, usual_output_frames
+from recipe_guard.files import Json, write_jsonl
+
+_GROUP = 4000  # transcripts to tokenize at a time
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    heads: Collection[str]
+    max_overrun: float
+    allow_empty_text: bool
+    deep: bool
+    tokenizer: Tokenizer | None  # without one, each word counts as a token, which is the fewest possible
+    limits: Limits | None
+
+
+@dataclass
+class Findings:
+    tallies: list[Tally] = field(default_factory=list)
+    faults: list[Row] = field(default_factory=list)
+
+
+def check_cuts(paths: Sequence[Path], options: CheckOptions, fix: Path | None) -> Findings:
+    findings = Findings()
+    usable = _usable_cuts(paths, options, findings, one_set=fix is not None)
+    if fix:
+        write_jsonl(fix, usable)
+    else:
+        for _ in usable:
+            pass
+    return findings
+
+
+def _usable_cuts(paths: Sequence[Path], options: CheckOptions, findings: Findings, one_set: bool) -> Iterator[Json]:
+    seen: set[str] = set()
+    for path in paths:
+        findings.tallies.append(tally := Tally(str(path)))
+        if not one_set:
+            seen.clear()
+        utterances = audit_cuts(path, options.max_overrun)
+        while group := list(itertools.islice(utterances, _GROUP)):
+            for utterance, tokens in zip(group, _tokens(group, options.tokenizer), strict=True):
+                if utterance.cut:
+                    utterance.judge(
+                        _repeated(utterance, utterance.cut["id"], seen) or _unfit(utterance, tokens, options)
+                    )
+                tally.add(row := utterance.row("check"))
+                if utterance.verdict:
+                    findings.faults.append(row)
+                if utterance.cut and not utterance.is_rejected:
+                    yield utterance.cut
+
+
+def _tokens(group: list[Utterance], tokenizer: Tokenizer | None) -> Sequence[Sequence[int]]:
+    if tokenizer:
+        return tokenizer.encode([utterance.text for utterance in group])
+    return [range(len(utterance.text.split())) for utterance in group]
+
+
+def _repeated(utterance: Utterance, cut_id: str, seen: set[str]) -> Verdict | None:
+    # A cut's id is often its supervision's, so the two kinds share one set.
+    if taken := seen.intersection((utterance.id, cut_id)):
+        return rejected("repeated_id", f"repeats the id {min(taken)} of an earlier cut. Rename or remove it.")
+    seen.update((utterance.id, cut_id))
+    return None
+
+
+def _unfit(utterance: Utterance, tokens: Sequence[int], options: CheckOptions) -> Verdict | None:
+    if not utterance.text and not options.allow_empty_text:
+        return rejected("empty_transcript", "has an empty transcript. Write one, or pass --allow-empty-text true.")
+    frames = num_frames(utterance.seconds)
+    if options.limits:
+        verdict = options.limits.judge(
+            utterance.id, utterance.seconds, usual_output_frames(frames), tokens, options.heads
+        )
+    else:
+        fault = length_fault(frames, usual_output_frames(frames), tokens, options.heads)
+        verdict = rejected(*fault) if fault else None
+    return verdict or (_unreadable(utterance.cut) if options.deep and utterance.cut else None)
+
+
+def _unreadable(cut: Json) -> Verdict | None:
+    try:
+        require_finite(
+            load_cut(cut, features=all("features" in part or "feat_value" in part for part in parts(cut)))[0]
+        )
+    except Unusable as fault:
+        return rejected(fault.code, fault.detail)
+    return None

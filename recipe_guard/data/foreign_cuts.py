@@ -1,0 +1,67 @@
+"""Looking into, and loading, lhotse cuts of any kind in their JSON form."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recipe_guard.data.layout import FEATURE_SETTINGS
+from recipe_guard.data.ledger import Unusable
+from recipe_guard.errors import first_line
+from recipe_guard.files import Json
+
+
+def parts(cut: Json) -> Iterator[Json]:
+    """The plain cuts that a cut is made of."""
+    if "tracks" in cut:
+        for track in cut["tracks"]:
+            yield from parts(track["cut"])
+    else:
+        yield cut
+
+
+def has_our_features(cut: Json) -> bool:
+    def fits(features: Json | None) -> bool:
+        if not features or "fbank" not in features["type"] or "whisper" in features["type"]:
+            return False
+        return all(features[name] == value for name, value in FEATURE_SETTINGS.items() if name != "type")
+
+    return cut["type"] != "MultiCut" and all(
+        fits(part.get("features")) or part.get("type") == "PaddingCut" or "feat_value" in part for part in parts(cut)
+    )
+
+
+def audio_sources(cut: Json) -> list[Json]:
+    return [source for part in parts(cut) for source in (part.get("recording") or {}).get("sources", [])]
+
+
+def files_behind(cut: Json) -> list[str]:
+    audio = [source["source"] for source in audio_sources(cut) if source["type"] == "file"]
+    return audio + [part["features"]["storage_path"] for part in parts(cut) if part.get("features")]
+
+
+def build_cut(cut: Json) -> Any:
+    from lhotse.cut.set import deserialize_cut  # slow to import, and plain cuts never need it
+
+    return deserialize_cut(copy.deepcopy(cut))  # it takes its argument apart
+
+
+def load_cut(cut: Json, features: bool) -> tuple[NDArray[np.float32], int]:
+    """The cut's features or its audio, and its sampling rate."""
+    try:
+        built = build_cut(cut)
+        values = built.load_features() if features else built.load_audio()
+        if features and (values.shape[-2:] != (built.num_frames, built.num_features) or not values.size):
+            raise ValueError(f"the stored matrix is {values.shape}, not {built.num_frames} frames long")
+    except Exception as error:  # each of lhotse's storage and audio backends has errors of its own
+        what = "features" if features else "audio"
+        detail = f"has {what} that lhotse cannot load ({first_line(error)}). Fix the cut."
+        raise Unusable(f"{what}_unreadable", detail) from None
+    return values.astype(np.float32), built.sampling_rate
+
+
+def require_finite(values: NDArray[np.float32]) -> None:
+    if not np.isfinite(values).all():
+        raise Unusable("non_finite_features", "has NaN or infinite values in its audio or features. Replace it.")

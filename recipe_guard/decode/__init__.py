@@ -1,0 +1,1 @@
+"""Searches, decoding that covers the whole test set, and scoring. Private."""

@@ -1,0 +1,132 @@
+"""Decoding test sets, and checking every id off against the set as the user gave it."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lhotse.cut.set import deserialize_cut
+
+from recipe_guard.console import plural, progress
+from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.ledger import read_ledger
+from recipe_guard.data.loader import load_features
+from recipe_guard.data.stages import Journal
+from recipe_guard.decode import scoring
+from recipe_guard.decode.recognizer import Recognizer
+from recipe_guard.decode.result_files import write_results
+from recipe_guard.decode.workers import Failure, share_out
+from recipe_guard.errors import UsageError
+from recipe_guard.files import Json, digest, read_jsonl
+from recipe_guard.guards.failures import describe, is_fatal, release_memory
+
+log = logging.getLogger(__name__)
+
+_FAILURES_SHOWN = 10
+
+
+def choose_splits(data: DataDir, requested: Sequence[str]) -> list[str]:
+    """By default every test set, or dev if there is none."""
+    held_out = [split for split in data.splits() if split != "train"]
+    if unknown := [split for split in requested if split not in held_out]:
+        raise UsageError(f"{data.root} has no split {unknown[0]} to decode. It has: {', '.join(held_out) or 'none'}.")
+    tests = [split for split in held_out if split != "dev"]
+    if not requested and not tests:
+        log.warning("There is no test set, so " + ("dev is decoded." if held_out else "nothing is decoded."))
+    return list(requested) or tests or held_out
+
+
+class Decoding:
+    """One split under one search."""
+
+    def __init__(self, recognizer: Recognizer, method: str, data: DataDir, split: str, exp_dir: Path) -> None:
+        self._recognizer, self._method, self._data, self._split = recognizer, method, data, split
+        self._folder = exp_dir / "decode" / split / method
+        self._references = {row["id"]: row for row in read_jsonl(data.prepared(data.references(split)))}
+        self._table = CutTable.read(data.prepared(data.cuts(split)))
+        self._rows = {name: row for row, name in enumerate(self._table.ids) if name in self._references}
+
+    def run(self, world_size: int, threads: int) -> Json:
+        (self._folder / "score.json").unlink(missing_ok=True)
+        journal_path = self._folder / ".progress"
+        decoded, failures = self._decode(Journal(journal_path), world_size, threads)
+        failures |= self._lost_in_preparation()
+        for name, reason in list(failures.items())[:_FAILURES_SHOWN]:
+            log.warning(f"{self._split}: {name} was not decoded: {reason}")
+        if retried := sorted(name for name, found in decoded.items() if found["retries"]):
+            log.warning(f"{plural(len(retried), 'utterance')} had an empty lattice, and needed a wider beam.")
+
+        texts, speakers = ({name: row[key] for name, row in self._references.items()} for key in ("text", "speaker"))
+        scored = scoring.align(texts, {name: found["text"] for name, found in decoded.items()}, speakers)
+        result = scoring.score(scored) | {
+            "why_missing": failures,
+            "wider_beam": retried,
+            "checkpoints": [path.name for path in self._recognizer.checkpoints],
+            "audio_seconds": round(sum(self._table.seconds[self._rows[name]] for name in decoded), 2),
+            "decode_seconds": round(sum(found["seconds"] for found in decoded.values()), 3),
+        }
+        write_results(self._folder, scored, result)
+        if len(decoded) == len(self._rows):
+            journal_path.unlink()
+        return result
+
+    def _decode(self, journal: Journal, world_size: int, threads: int) -> tuple[dict[str, Json], dict[str, str]]:
+        recognizer = self._recognizer
+        versions = [(path.name, path.stat().st_mtime_ns) for path in recognizer.checkpoints]
+        setup = digest(versions, replace(recognizer.options, max_duration=None))
+        keys = {name: digest(setup, self._table.lines[row]) for name, row in self._rows.items()}
+        decoded = {name: journal.results[key] for name, key in keys.items() if key in journal.results}
+        if decoded:
+            log.info(f"Resuming: {len(decoded):,} of {plural(len(keys), 'utterance')} are decoded already.")
+
+        def start(rank: int) -> None:
+            torch.set_num_threads(threads)
+            recognizer.move_to_device(rank)
+
+        batches = list(self._batches([name for name in keys if name not in decoded], world_size))
+        outcomes = (pair for results in share_out(batches, world_size, start, self._work) for pair in results.items())
+        failures = {}
+        for name, outcome in progress(outcomes, f"{self._split}, {self._method}", len(keys), len(decoded)):
+            if isinstance(outcome, Failure):
+                failures[name] = outcome.reason
+            else:
+                decoded[name] = outcome
+                journal.add(keys[name], outcome)
+        return decoded, failures
+
+    def _batches(self, names: list[str], world_size: int) -> Iterator[list[str]]:
+        """Longest first, so that the workers finish together."""
+        seconds = {name: self._table.seconds[self._rows[name]] for name in names}
+        ordered, start = sorted(names, key=lambda name: -seconds[name]), 0
+        limit = min(self._recognizer.options.batch_seconds, sum(seconds.values()) / world_size)
+        while start < len(ordered):
+            size = max(1, int(limit / max(seconds[ordered[start]], 0.1)))
+            yield ordered[start : start + size]
+            start += size
+
+    def _work(self, names: list[str]) -> dict[str, Any]:
+        """In a worker. A batch that fails, for want of memory or otherwise, is halved."""
+        began = time.perf_counter()
+        try:
+            features = [load_features(deserialize_cut(self._table.cut(self._rows[name]))) for name in names]
+            found = self._recognizer.recognize(features, self._method)
+            seconds = (time.perf_counter() - began) / len(names)
+            return {
+                name: vars(hypothesis) | {"seconds": seconds} for name, hypothesis in zip(names, found, strict=True)
+            }
+        except Exception as error:
+            if is_fatal(error):
+                raise  # only a new process gets a working GPU
+            if len(names) == 1:
+                return {names[0]: Failure(describe(error))}
+        release_memory()
+        return self._work(names[: len(names) // 2]) | self._work(names[len(names) // 2 :])
+
+    def _lost_in_preparation(self) -> dict[str, str]:
+        lost = {name: f"it is not in {self._data.cuts(self._split)}" for name in self._references}
+        lost |= {row.id: str(row) for row in read_ledger(self._data.ledger(self._split)) if row.status == "rejected"}
+        return {name: reason for name, reason in lost.items() if name not in self._rows}

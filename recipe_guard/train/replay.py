@@ -1,0 +1,50 @@
+"""Running a saved batch again, to find what is wrong with it."""
+
+import logging
+from pathlib import Path
+
+from recipe_guard.data.loader import seed_everything
+from recipe_guard.data.tokenizer import BLANK_ID, Tokenizer
+from recipe_guard.errors import RecipeError
+from recipe_guard.guards.blame import run_and_blame
+from recipe_guard.guards.lengths import OutputFrames
+from recipe_guard.guards.passes import Passes
+from recipe_guard.guards.saved_batch import load_batch
+from recipe_guard.guards.screen import Screen
+from recipe_guard.models.asr_model import AsrModel
+from recipe_guard.train import checkpoints
+from recipe_guard.train.launch import own_device
+from recipe_guard.train.objective import Objective
+
+log = logging.getLogger(__name__)
+
+
+def replay_batch(path: Path, exp_dir: Path, backend: str) -> list[str]:
+    """The faults, under the latest weights, or the first ones if the run saved no checkpoint."""
+    batch = load_batch(path)
+    if not (exp_dir / checkpoints.RUN_FILE).exists():
+        raise RecipeError(f"{exp_dir} holds no run of this recipe to take a model from. Name one with --exp-dir.")
+    settings, seed, precision = checkpoints.read_run(exp_dir)
+    tokenizer = Tokenizer.load(exp_dir / "bpe.model")
+    seed_everything(seed)
+    model = AsrModel(settings)
+    if latest := checkpoints.latest(exp_dir):
+        checkpoints.verify(*latest, tokenizer, exp_dir / "bpe.model", "Restore the run's own bpe.model.")
+        checkpoints.load_weights(model, latest[1]["model"], latest[0])
+    log.info(f"Replaying in {precision} on {latest[0] if latest else 'the initial weights'}.")
+
+    with own_device() as device:
+        model.to(device)
+        output_frames = OutputFrames(model, model.encoder, settings.feature_dim)
+        sound, faults = Screen(settings.heads, tokenizer.encode, len(tokenizer), BLANK_ID, output_frames)(batch)
+        findings = [f"{fault} [{fault.code}]" for fault in faults]
+        if sound is not None:
+            objective = Objective(model, settings.heads, tokenizer, backend, precision)
+            objective.usual_frames = float(sound["supervisions"]["num_frames"].sum())  # keeps fp16 in range
+            passes = Passes(model, objective)
+            passes.begin_step()
+            outcome = run_and_blame(passes, sound, 1.0)
+            findings += [f"{fault} [{fault.code}]" for fault in outcome.faults]
+            if outcome.model_fault:
+                findings.append(f"No utterance is to blame, so the model is. {outcome.model_fault}.")
+    return findings

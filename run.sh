@@ -1,0 +1,69 @@
+#!/usr/bin/env bash
+# From data to a word error rate. With no data named, it runs a demo on synthetic speech.
+#
+#   ./run.sh --train SRC [--dev SRC] [--test SRC]... [options] [-- flags for `recipe-guard train`]
+#   ./run.sh --recipe demo|an4|librispeech [--corpus-dir DIR]
+#
+# Stages: 0 prepare, 1 train, 2 decode, 3 report. The same command resumes an interrupted run.
+
+# shellcheck disable=SC2034  # `forward` reads the options by name
+set -euo pipefail
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")" && pwd)
+
+# Options
+stage=0              # The first stage to run
+stop_stage=3         # The last
+exp_dir=exp          # Checkpoints, logs and results
+size=auto            # tiny, small, medium or large. auto goes by the hours and the device
+num_epochs=auto      # Raise it to extend a finished run
+max_duration=auto    # Padded seconds in a batch. auto measures what fits
+world_size=1         # Ranks to start, one for each GPU
+backend=auto         # k2 or builtin. auto uses k2 if it imports
+use_fp16=false       # Mixed precision with float16
+use_bf16=false       # Mixed precision with bfloat16
+memory_limit=        # Cap each rank's CUDA memory, in GiB
+save_every_n=2000    # Steps between checkpoint-N.pt files
+keep_last_k=5        # How many of those to keep
+seed=42              # For the weights, the order and the augmentation
+guards=true          # Check each training step
+on_bad_batch=skip    # skip trains on the rest of the batch; raise stops
+decoding_method=()   # A search, or all. May be repeated. By default, the greedy one of each head
+beam_size=4          # For modified_beam_search
+ctc_topo=auto        # For ctc-decoding: standard or modified
+epoch=auto           # The last epoch to decode with
+avg=auto             # How many epochs to average
+allow_missing=false  # Exit 0 even if test utterances could not be decoded. They still count
+# End of options
+
+data_dir=data model=both max_rejected=0.05 # options of prepare.sh that the later stages need too
+train_flags=()                             # a recipe's further flags for training
+source "$root/local/common.sh"
+source "$root/local/options.sh"
+inner_script=$root/prepare.sh
+parse_options_over_recipe "$@"
+status=0
+
+if runs_stage 0; then
+  log "Stage 0: prepare"
+  passing_on_signals "$root/prepare.sh" "${inner_args[@]}"
+fi
+
+if runs_stage 1; then
+  log "Stage 1: train"
+  set_demo_aside "$data_dir" "$exp_dir"
+  forward data_dir exp_dir model max_rejected size num_epochs max_duration world_size backend use_fp16 use_bf16 \
+    memory_limit save_every_n keep_last_k seed guards on_bad_batch
+  recipe_guard train "${flags[@]}" "${train_flags[@]}" "${extra_args[@]}"
+fi
+
+if runs_stage 2; then
+  log "Stage 2: decode"
+  forward data_dir exp_dir world_size max_duration backend decoding_method beam_size ctc_topo epoch avg allow_missing
+  recipe_guard decode "${flags[@]}" || status=$?
+fi
+
+if runs_stage 3 && [[ $status == 0 || -d $exp_dir/decode ]]; then
+  log "Stage 3: report"
+  recipe_guard report --data-dir "$data_dir" --exp-dir "$exp_dir"
+fi
+exit "$status"

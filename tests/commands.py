@@ -1,0 +1,106 @@
+"""Running the product as a user does."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+
+# Each command gets a process of its own, forked from one that has already spent the seconds of importing.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.utils.tensorboard", "lhotse", "pytest"])
+
+
+@dataclass
+class Done:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+    def expecting(self, code, traceback=False):
+        assert code is None or self.code == code, self.text
+        assert traceback or "Traceback" not in self.text, self.text
+        return self
+
+
+def _child(target, arguments, cwd, environment, folder):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), descriptor)
+    try:
+        target(*arguments)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)
+
+
+def _command(arguments, setup):
+    from recipe_guard.cli import main
+
+    if setup:
+        setup()
+    sys.argv = ["recipe-guard", *arguments]
+    main()
+
+
+class Process:
+    def __init__(self, target, *arguments, cwd=None, env=None):
+        self._folder = tempfile.TemporaryDirectory()
+        for name in ("out", "err"):
+            Path(self._folder.name, name).touch()
+        place = (cwd or self._folder.name, os.environ | (env or {}), self._folder.name)
+        self.process = CONTEXT.Process(target=_child, args=(target, arguments, *place))
+        self.process.start()
+
+    def read(self, name):
+        return Path(self._folder.name, name).read_text("utf-8", "replace")
+
+    def wait(self, timeout=400):
+        self.process.join(timeout)
+        if self.process.is_alive():
+            self.process.kill()
+            raise AssertionError(f"It hangs:\n{self.read('err')}")
+        return Done(self.process.exitcode, self.read("out"), self.read("err"))
+
+
+def start(*arguments, setup=None, **place):
+    """`setup` runs in the command's process first, to plant a fault there."""
+    return Process(_command, [str(argument) for argument in arguments], setup, **place)
+
+
+def run(*arguments, code=0, traceback=False, **options):
+    return start(*arguments, **options).wait().expecting(code, traceback)
+
+
+def prepare(data, *import_flags, stages=("fbank", "bpe", "limits"), max_rejected=1, **options):
+    """Returns all that the stages printed."""
+    common = ("--data-dir", data, "--max-rejected", max_rejected)
+    done = [run("import", *import_flags, *common, **options), *(run(stage, *common, **options) for stage in stages)]
+    return "".join(step.text for step in done)
+
+
+def script(name, *arguments, cwd, code=0, env=None):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"} | (env or {})
+    command = [ROOT / name, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, encoding="utf-8", timeout=900)
+    return Done(done.returncode, done.stdout, done.stderr).expecting(code)
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)

@@ -1,0 +1,93 @@
+import importlib.util
+import os
+import shutil
+
+# The tests run in parallel, and results that are compared bit for bit need equal threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+import torch
+from builders import speech_dir
+from commands import prepare, run
+from filelock import FileLock
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    k2_is_optional = "RECIPE_GUARD_REQUIRE_K2" not in os.environ
+    if item.get_closest_marker("k2") and k2_is_optional and not importlib.util.find_spec("k2"):
+        pytest.skip("needs k2; run tests/run.sh --k2")
+    for marker in item.iter_markers("needs"):
+        if not shutil.which(marker.args[0]):
+            pytest.skip(f"needs {marker.args[0]}")
+
+
+@pytest.fixture(autouse=True)
+def cpu_unless_marked_cuda(request, monkeypatch):
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory, worker_id):
+    """`once(name, build)` is a folder that `build` fills once for all test processes."""
+    base = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+    def folder_of(name, build):
+        with FileLock(base / f"{name}.lock"):
+            if not (base / f"{name}.done").exists():
+                shutil.rmtree(base / name, ignore_errors=True)
+                (base / name).mkdir()
+                build(base / name)
+                (base / f"{name}.done").touch()
+        return base / name
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def prepared(once):
+    """A small clean corpus, through all of preparation. Not to be changed."""
+
+    def build(folder):
+        sources = {
+            split: speech_dir(folder / split, count) for split, count in [("train", 90), ("dev", 16), ("test", 12)]
+        }
+        prepare(folder / "data", *(part for split, path in sources.items() for part in (f"--{split}", path)))
+
+    return once("prepared", build) / "data"
+
+
+@pytest.fixture
+def data(prepared, tmp_path):
+    """A copy of `prepared` for a test to spoil."""
+    return shutil.copytree(prepared, tmp_path / "data", symlinks=True)
+
+
+@pytest.fixture(scope="session")
+def trained(once, prepared):
+    """An experiment whose model recognises `prepared` fairly well. Not to be changed."""
+
+    def build(folder):
+        flags = [
+            "--num-epochs",
+            8,
+            "--max-duration",
+            4,
+            "--warm-step",
+            40,
+            "--enable-spec-aug",
+            "false",
+            "--dropout",
+            0,
+        ]
+        run("train", "--data-dir", prepared, "--exp-dir", folder, *flags)
+
+    return once("trained", build)

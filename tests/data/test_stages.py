@@ -1,0 +1,169 @@
+"""Splits, the budget, and stages that skip, rerun and resume."""
+
+import resource
+import signal
+from functools import partial
+
+import pytest
+from builders import append, cuts, kaldi_dir, ledger, speak, speech_dir, verdicts, wav
+from commands import prepare, run, start, wait_until
+from lhotse import CutSet, validate
+from lhotse.dataset import K2SpeechRecognitionDataset
+
+from recipe_guard.budget import Amount, over_budget
+from recipe_guard.files import locked, read_json, read_jsonl
+
+
+def versions(folder):
+    return {
+        path: path.stat().st_mtime_ns
+        for path in folder.rglob("*")
+        if path.is_file() and path.name[0] != "." and "journal" not in path.name
+    }
+
+
+def test_stock_lhotse_reads_the_cuts_from_any_directory(tmp_path):
+    speech_dir(tmp_path / "train", 3)
+    prepare("data", "--train", "train", cwd=tmp_path)
+    batch = K2SpeechRecognitionDataset()[CutSet.from_cuts(cuts(tmp_path / "data").values())]
+    assert batch["inputs"].shape[::2] == (3, 80)
+
+
+def test_splits_are_named_and_dev_is_held_out(tmp_path):
+    train, data = speech_dir(tmp_path / "train", 60), tmp_path / "data"
+    tests = [speech_dir(tmp_path / name, 2) for name in ("first", "noisy", "other/noisy", "other/dev")]
+    log = prepare(
+        data, "--train", train, *(part for test in [*tests, train] for part in ("--test", test)), stages=["fbank"]
+    )
+    assert read_json(data / "splits.json")["splits"] == ["train", "dev", "test", "noisy", "noisy2", "dev2", "train2"]
+    assert len(ledger(data, "dev")) == 3
+    assert len(ledger(data, "dev") | ledger(data)) == 60
+    assert "train2 shares 57 ids with train" in log
+    assert "train2 has 57 utterances with identical audio" in log
+    assert "noisy has" not in log
+
+    prepare(data, "--train", tests[0], stages=[])
+    assert [path.name for path in data.glob("*/*.jsonl*") if ".stages" not in str(path)].count("train.jsonl") == 1
+    assert not list(data.glob("fbank/cuts*")) + list(data.glob("ledger/noisy*"))
+
+
+@pytest.mark.parametrize(
+    ("lost", "limit", "stops"),
+    [
+        (Amount(2, 90), 0.05, False),
+        (Amount(5, 5), 0.05, False),
+        (Amount(6, 1), 0.05, True),
+        (Amount(3, 6), 0.05, True),
+        (Amount(100, 100), 1, False),
+    ],
+)
+def test_the_budget(lost, limit, stops):
+    assert bool(over_budget("train", lost, Amount(100, 100), limit)) == stops
+
+
+def test_past_the_budget_it_stops_after_reporting_everything(tmp_path):
+    source, data = speech_dir(tmp_path / "train", 10), tmp_path / "data"
+    for n in range(5):
+        append(source, wav_scp=f"gone{n} gone.wav", text=f"gone{n} GO")
+    append(source, wav_scp="blank train-000.wav", text="blank")
+    for _ in range(2):
+        log = run("import", "--train", source, "--data-dir", data, code=1).err
+        assert "rejected 5 utterances (0.0000 h): audio_missing" in log
+        assert "and 2 more" in log
+        assert "empty_transcript" in log
+        assert "rejected 6 of 16 utterances" in log
+    assert len(ledger(data)) == 16
+    run("fbank", "--data-dir", data, code=1)
+    run("import", "--train", source, "--data-dir", data, "--max-rejected", 0.5, "--allow-empty-text", "true")
+    assert "blank" not in verdicts(data)
+
+
+def test_stages_skip_until_an_input_changes(tmp_path):
+    source, data = speech_dir(tmp_path / "train", 4), tmp_path / "data"
+    inputs = versions(source)
+    prepare(data, "--train", source)
+    before = versions(data)
+    assert prepare(data, "--train", source).count("nothing to do") == 4
+    assert versions(data) == before
+    assert versions(source) == inputs
+
+    seconds = cuts(data)["train-000"].duration
+    wav(source / "train-000.wav", speak("GO GO GO GO GO"))
+    assert "nothing to do" not in prepare(data, "--train", source)
+    assert cuts(data)["train-000"].duration > seconds
+
+    old = cuts(data)["train-000"].load_features()
+    wav(source / "train-000.wav", speak("GO GO GO GO GO") / 2)
+    prepare(data, "--train", source)
+    assert (cuts(data)["train-000"].load_features() - old).mean() < -1
+
+    next((data / "fbank" / "archives").iterdir()).unlink()
+    prepare(data, "--train", source)
+    validate(CutSet.from_cuts(cuts(data).values()), read_data=True)
+
+
+def test_a_killed_stage_keeps_its_finished_work(tmp_path):
+    audio, runs, gate = wav(tmp_path / "a.wav"), tmp_path / "runs", tmp_path / "gate"
+    waits = f"for i in $(seq 600); do [ -d {gate} ] || sleep 0.1; done; "
+    wav_scp = [f"u{n} echo {n} >>{tmp_path}/ru''ns$X; {waits * (n == 2)} cat {audio} |" for n in range(4)]
+    source = kaldi_dir(tmp_path / "train", wav_scp=wav_scp, text=[f"u{n} GO" for n in range(4)])
+    command = ("import", "--train", source, "--data-dir", tmp_path / "data", "--nj", 1)
+    first, journal = start(*command), tmp_path / "data/.stages/tracks.journal"
+    wait_until(lambda: journal.exists() and journal.read_text().count("\n") == 2 and "2" in runs.read_text())
+    first.process.kill()
+    first.wait()
+    assert not (tmp_path / "data/ledger").exists()
+    gate.mkdir()
+    with journal.open("a") as file:
+        file.write('["half a li')
+    run(*command)
+    assert runs.read_text().split() == ["0", "1", "2", "2", "3"]
+    assert len(ledger(tmp_path / "data")) == 4
+
+
+def limit_file_size(num_bytes):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (num_bytes, num_bytes))
+
+
+@pytest.mark.parametrize(("entry", "failing"), [("8k.wav", "import"), ("cat 8k.wav |", "import"), ("16k.wav", "fbank")])
+def test_a_full_disk_is_not_blamed_on_the_data(tmp_path, entry, failing):
+    source, data = kaldi_dir(tmp_path / "train", wav_scp=[f"a {entry}"], text=["a GO"]), tmp_path / "data"
+    for rate in (8, 16):
+        wav(source / f"{rate}k.wav", speak("GO LEFT STOP"), rate * 1000)
+    flags = ["--train", source]
+    if failing == "fbank":
+        prepare(data, *flags, stages=[])
+        flags = []
+    assert (
+        "The disk is full" in run(failing, *flags, "--data-dir", data, code=1, setup=partial(limit_file_size, 5000)).err
+    )
+    assert not [*data.glob("fbank/**/*.*"), *data.glob("decoded_audio/*")]
+    prepare(data, "--train", source, stages=["fbank"])
+    assert cuts(data)["a"].load_features().shape[1] == 80
+
+
+def test_the_users_files_and_another_run_are_respected(tmp_path, data):
+    source = speech_dir(tmp_path / "train", 2)
+    theirs = kaldi_dir(tmp_path / "icefall" / "lang_bpe", bpe_model=b"precious").parent
+    assert "which it did not make" in run("import", "--train", source, "--data-dir", theirs, code=2).err
+    own_output = data / "fbank/cuts_train.jsonl.gz"
+    assert "is an input" in run("import", "--train", own_output, "--data-dir", data, code=2).err
+    with locked(data):
+        assert "Another run" in run("bpe", "--data-dir", data, code=1).err
+    assert "Stage 0 (import) has not finished" in run("fbank", "--data-dir", tmp_path / "new", code=1).err
+
+
+def test_speed_perturbation_adds_copies_beside_the_cuts(tmp_path):
+    data = tmp_path / "data"
+    prepare(data, "--train", speech_dir(tmp_path / "train", 3), stages=[])
+    run("fbank", "--data-dir", data, "--perturb-speed", "true")
+    copies = {cut.id: cut for cut in CutSet.from_file(data / "fbank/perturbed_train.jsonl.gz")}
+    assert len(copies) == 2 * len(cuts(data)) == 2 * len(ledger(data))
+    for name, cut in cuts(data).items():
+        for speed in (0.9, 1.1):
+            validate(copy := copies[f"{name}_sp{speed}"], read_data=True)
+            assert copy.duration == pytest.approx(cut.duration / speed, abs=0.01)
+    run("fbank", "--data-dir", data)
+    assert not (data / "fbank/perturbed_train.jsonl.gz").exists()
+    assert len(list(read_jsonl(data / "fbank/cuts_train.jsonl.gz"))) == 3

@@ -1,0 +1,112 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, choose_topology, collapse
+from recipe_guard.decode.recognizer import plan_chunks
+from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
+from recipe_guard.errors import RecipeError, UsageError
+from recipe_guard.feasibility import usual_output_frames
+from recipe_guard.models.transducer import Transducer
+
+LIBRARIES = ["kaldi", pytest.param("k2", marks=pytest.mark.k2)]
+
+
+def topology(library, vocab_size, modified):
+    if library == "kaldi":
+        return KaldiTopology(vocab_size, modified)
+    import k2
+
+    return K2Topology(k2, vocab_size, modified, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.integers(1, 3)), min_size=1, max_size=10),
+    st.integers(0, 99),
+    st.booleans(),
+)
+def test_the_modified_topology_finds_the_standard_ones_path(library, runs, seed, with_ties):
+    """Runs of few tokens make both doubled tokens (a, blank, a) and held ones (a, a)."""
+    labels = torch.tensor([token for token, length in runs for _ in range(length)])
+    logits = 2 * torch.nn.functional.one_hot(labels, 4) + torch.randn(len(labels), 4, generator=torch.manual_seed(seed))
+    log_probs = (logits.round() if with_ties else logits).log_softmax(1)
+    standard, modified = (topology(library, 4, is_modified).best_path(log_probs) for is_modified in (False, True))
+    best, second = log_probs.topk(2).values.T
+    assert [standard.score, modified.score] == pytest.approx([float(best.sum())] * 2, abs=1e-4)
+    if (best - second > 1e-4).all():
+        assert collapse(modified.labels) == collapse(standard.labels) == collapse(log_probs.argmax(1).tolist())
+
+
+def test_a_held_token_is_one_and_a_doubled_token_is_two():
+    assert collapse([0, 3, 3, 3, 0, 3, 2, 2]) == [3, 3, 2]
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_large_vocabulary_decodes(library):
+    log_probs = (3 * torch.randn(50, 5000, generator=torch.manual_seed(0))).log_softmax(1)
+    assert topology(library, 5000, modified=True).best_path(log_probs).labels == log_probs.argmax(1).tolist()
+
+
+def test_an_empty_lattice_is_retried_with_a_wider_beam():
+    import kaldifst
+
+    # Only token 2 leads to a final state, and it starts 20 behind token 1.
+    dead_end = topology("kaldi", 3, modified=False)
+    dead_end._graph = kaldifst.compile("0 1 2 1\n0 2 3 2\n1 1 1 0\n2 2 1 0\n2", keep_state_numbering=True)
+    path = dead_end.best_path(torch.tensor([[-30.0, 0, -20], [0, -30, -30], [0, -30, -30]]))
+    assert (path.labels, path.retries) == ([2, 0, 0], 1)
+    with pytest.raises(RecipeError, match="lattice is empty"):
+        dead_end.best_path(torch.tensor([[-30.0, 0, -5000], [0, -30, -30], [0, -30, -30]]))
+
+
+def test_the_topology_follows_the_vocabulary():
+    assert [choose_topology("auto", size)[0] for size in (500, 501)] == [False, True]
+    assert "25,005,000 arcs" in choose_topology("auto", 5000)[1]
+    with pytest.raises(UsageError, match="25,005,000 arcs"):
+        choose_topology("standard", 5000)
+
+
+def random_head(seed, vocab_size):
+    torch.manual_seed(seed)
+    head = Transducer(8, 8, vocab_size, 2).requires_grad_(False)
+    head.output.weight.normal_()
+    head.output.bias.zero_()
+    return head
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_beam_of_one_is_greedy_and_neither_depends_on_the_batch(seed):
+    head, encoded, lengths = random_head(seed, 6), torch.randn(4, 30, 8), torch.tensor([30, 1, 17, 9])
+    greedy = greedy_search(head, encoded, lengths)
+    assert any(greedy)
+    assert modified_beam_search(head, encoded, lengths, 1) == greedy
+    alone = [(encoded[row : row + 1, :length], length[None]) for row, length in enumerate(lengths)]
+    assert [greedy_search(head, *one)[0] for one in alone] == greedy
+    assert [modified_beam_search(head, *one, 4)[0] for one in alone] == modified_beam_search(head, encoded, lengths, 4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_wide_beam_finds_the_likeliest_transcript(seed):
+    head, encoded, totals = random_head(seed, 3), torch.randn(1, 4, 8), {}
+    for path in itertools.product(range(3), repeat=4):
+        tokens, probability = (0, 0), 1.0
+        for frame, token in zip(head.encoder_projection(encoded[0]), path, strict=True):
+            decoded = head.decoder_projection(head.decoder(torch.tensor(tokens[-2:])))
+            probability *= float(head.joiner(frame, decoded).softmax(0)[token])
+            tokens += (token,) * (token > 0)
+        totals[tokens[2:]] = totals.get(tokens[2:], 0) + probability
+    assert modified_beam_search(head, encoded, torch.tensor([4]), 100) == [list(max(totals, key=totals.get))]
+
+
+@given(st.integers(9, 20000), st.integers(800, 3000))
+def test_chunks_give_each_output_frame_once(frames, chunk_frames):
+    outputs = []
+    for chunk, kept in plan_chunks(frames, chunk_frames):
+        inputs = range(frames)[chunk]
+        assert len(inputs) <= chunk_frames
+        outputs += [inputs.start / 4 + n for n in range(usual_output_frames(len(inputs)))[kept]]
+    assert outputs == list(range(usual_output_frames(frames)))

@@ -1,0 +1,93 @@
+"""Two real ranks, with the fault on one."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from builders import assert_same_weights, blamed, events
+from commands import Process
+from torch.nn.parallel import DistributedDataParallel
+from toy import Model, cap_memory, make_batch, make_guard, plain_steps
+
+from recipe_guard import TrainingStopped
+
+
+def _rank(scenario, rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    scenario(rank, folder)
+    dist.destroy_process_group()
+
+
+def on_two_ranks(scenario, folder):
+    ranks = [Process(_rank, scenario, rank, folder) for rank in range(2)]
+    return [rank.wait(timeout=120) for rank in ranks]
+
+
+def _clean(rank, folder):
+    batches, model, reference = [make_batch(seed=2 * n + rank) for n in range(3)], Model(), Model()
+    for each in (model, reference):
+        each.unused.requires_grad_(False)
+    _, guard = make_guard(folder, DistributedDataParallel(model))
+    for batch in batches:
+        guard.step(batch)
+    plain_steps(DistributedDataParallel(reference), batches)
+    assert_same_weights(model.state_dict(), reference.state_dict())
+
+
+def test_on_clean_data_the_weights_are_ddps_own(tmp_path):
+    for done in on_two_ranks(_clean, tmp_path):
+        done.expecting(0)
+
+
+def _faults(rank, folder):
+    model = Model(batch_norm=True)
+    _, guard = make_guard(folder, DistributedDataParallel(model))
+    plan = [("a~",), ("ab", "assert"), ("nanloss", "ab"), ("ab", "nangrad"), ("assert", "nanloss"), None]
+    for n, texts in enumerate(plan):
+        guard.step(make_batch() if rank == 0 else texts and make_batch(*texts, prefix=f"{n}-"))
+    if rank == 1:
+        cap_memory(700)
+    for phase, frames in (("forward", 90), ("backward", 60)):
+        model.mb_per_utterance = {"forward": 0, "backward": 0} | {phase: 200 * rank}
+        assert guard.step(make_batch(frames=frames)).utterances == 8
+    dev = [make_batch("ab", "nanloss", prefix="dev"), make_batch("ab")] if rank else [make_batch("ab")]
+    assert guard.validate(dev).utterances == 3
+    assert "non_finite_gradient: 3-1" in guard.finish()
+    torch.save(dict(model.named_parameters()), folder / f"{rank}.pt")
+
+
+def test_skips_and_splits_on_one_rank_leave_both_in_step(tmp_path):
+    for done in on_two_ranks(_faults, tmp_path):
+        done.expecting(0)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert_same_weights(first, second)
+    assert all(weight.isfinite().all() for weight in first.values())
+    assert torch.equal(first["unused"], torch.ones(3))
+    assert set(blamed(tmp_path)) == {"0-0", "1-1", "2-0", "3-1", "4-0", "4-1", "dev1"}
+    assert {event["rank"] for event in events(tmp_path)} == {1}
+    assert sum(event["action"] == "split" for event in events(tmp_path)) == 4
+
+
+def _stop(rank, folder):
+    _, guard = make_guard(folder, DistributedDataParallel(Model()))
+    with pytest.raises(TrainingStopped, match=r"Rank 1: .*CUDA error"):
+        guard.step(make_batch("cuda" if rank else "ab"))
+
+
+def test_a_stop_on_one_rank_stops_both(tmp_path):
+    for done in on_two_ranks(_stop, tmp_path):
+        done.expecting(0)
+
+
+def _death(rank, folder):
+    _, guard = make_guard(folder, DistributedDataParallel(Model()))
+    guard.step(make_batch())
+    if rank == 1:
+        os._exit(9)
+    guard.step(make_batch())
+
+
+def test_a_dead_rank_ends_the_other(tmp_path):
+    survivor, _ = on_two_ranks(_death, tmp_path)
+    assert "lost contact with another rank" in survivor.expecting(1, traceback=True).err

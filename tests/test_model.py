@@ -1,0 +1,60 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from recipe_guard.feasibility import usual_output_frames
+from recipe_guard.losses import builtin
+from recipe_guard.models.asr_model import AsrModel
+from recipe_guard.models.settings import PRESETS, ModelSettings
+from recipe_guard.train import sizing
+
+
+def make_model(size="tiny", vocab_size=12):
+    torch.manual_seed(0)
+    return AsrModel(ModelSettings(PRESETS[size], ("transducer", "ctc"), vocab_size)).eval()
+
+
+def test_an_utterance_does_not_depend_on_its_batch_or_its_padding():
+    model = make_model()
+    for parameter in model.parameters():  # some start at zero, which would hide a leak
+        torch.nn.init.normal_(parameter, std=0.1)
+    features = [torch.randn(frames, 80) for frames in (120, 9, 57, 58)]
+    tokens = [[3, 4, 4, 5, 6, 7], [3], [], [8, 9]]
+    lengths = torch.tensor([len(x) for x in features])
+    padded = pad_sequence(features, batch_first=True, padding_value=1e4)
+    together, counts = model.encoder(padded, lengths)
+    for row, x in enumerate(features):
+        alone = model.encoder(x[None], lengths[row : row + 1])[0][0]
+        assert len(alone) == counts[row] == usual_output_frames(len(x))
+        torch.testing.assert_close(together[row, : counts[row]], alone, atol=1e-5, rtol=1e-4)
+    singly = [model(x[None], torch.tensor([len(x)]), [own], builtin) for x, own in zip(features, tokens, strict=True)]
+    for name, loss in model(padded, lengths, tokens, builtin).items():
+        torch.testing.assert_close(loss, sum(losses[name] for losses in singly), atol=0, rtol=1e-4)
+
+
+def test_the_presets_run_from_two_cores_to_about_70m_parameters():
+    millions = [sum(p.numel() for p in make_model(size, 500).parameters()) / 1e6 for size in PRESETS]
+    assert millions == sorted(millions)
+    assert millions[0] < 2
+    assert 65 < millions[-1] < 80
+
+
+def test_auto_grows_the_model_and_shortens_the_run_with_the_corpus():
+    assert [sizing.pick_size(hours, "cuda") for hours in (1, 10, 100, 960)] == list(PRESETS)
+    assert sizing.pick_size(10, "cpu") == "tiny"
+    assert sizing.pick_epochs(1, "cuda") > sizing.pick_epochs(960, "cuda") > sizing.pick_epochs(960, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [
+        ("recipe_guard, recipe_guard.cli", {"torch", "lhotse", "k2", "numpy"}),
+        ("recipe_guard.guards.guard, recipe_guard.losses.builtin, recipe_guard.models.asr_model", {"lhotse", "k2"}),
+    ],
+)
+def test_imports_stay_light(modules, unwanted):
+    code = f"import sys, {modules}; print(*sys.modules)"
+    assert not unwanted & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

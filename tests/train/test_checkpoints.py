@@ -1,0 +1,134 @@
+import os
+import random
+import shutil
+import signal
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from builders import assert_same_weights, weights
+from commands import run, start, wait_until
+
+from recipe_guard.data.tokenizer import Tokenizer
+from recipe_guard.train import checkpoints
+
+FLAGS = ("--num-epochs", 2, "--max-duration", 6, "--save-every-n", 3, "--keep-last-k", 2, "--tensorboard", "false")
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(once, prepared):
+    return once("uninterrupted", lambda exp: run("train", "--data-dir", prepared, "--exp-dir", exp, *FLAGS))
+
+
+def steps_saved(exp):
+    return max(checkpoints.numbered(exp, "checkpoint"), default=0)
+
+
+def _die_halfway_through_a_save(number):
+    save, count = torch.save, iter(range(1, 1000))
+
+    def dying(content, path):
+        save(content, path)
+        if next(count) == number:
+            os.truncate(path, 1000)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    torch.save = dying
+
+
+def test_after_kills_the_run_resumes_to_the_same_weights(prepared, uninterrupted, tmp_path):
+    command, moments = ("train", "--data-dir", prepared, "--exp-dir", tmp_path, *FLAGS), random.Random(0)
+    run(*command, setup=partial(_die_halfway_through_a_save, 2), code=-signal.SIGKILL)
+    assert steps_saved(tmp_path) == 3
+    for step in (6, 15, 27):
+        training = start(*command, "--num-workers", step % 2)
+        wait_until(lambda step=step: steps_saved(tmp_path) >= step)
+        time.sleep(moments.uniform(0, 0.15))
+        training.process.kill()
+        assert "Resuming from" in training.wait().err
+    run(*command)
+    assert_same_weights(weights(tmp_path / "epoch-2.pt"), weights(uninterrupted / "epoch-2.pt"))
+    assert len(list(tmp_path.glob("*.pt"))) == 4
+    assert not list(tmp_path.glob(".partial*"))
+
+
+def test_sigterm_saves_and_a_finished_run_extends(prepared, uninterrupted, tmp_path):
+    command = (
+        "train",
+        "--data-dir",
+        prepared,
+        "--exp-dir",
+        tmp_path,
+        *FLAGS,
+        "--save-every-n",
+        999,
+        "--log-interval",
+        2,
+    )
+    training = start(*command)
+    wait_until(lambda: "batch 2 of" in training.read("err"))
+    training.process.terminate()
+    assert "Stopped by SIGTERM" in training.wait().expecting(1).err
+    assert steps_saved(tmp_path) >= 2
+    run(*command, "--num-epochs", 1)
+    run(*command)
+    assert_same_weights(weights(tmp_path / "epoch-2.pt"), weights(uninterrupted / "epoch-2.pt"))
+    assert "All 2 epochs are trained" in run(*command).err
+
+
+def test_two_ranks_resume_after_one_is_killed(prepared, tmp_path):
+    command = ("train", "--data-dir", prepared, *FLAGS, "--world-size", 2, "--exp-dir")
+    run(*command, tmp_path / "whole")
+    training = start(*command, tmp_path / "killed")
+    wait_until(lambda: steps_saved(tmp_path / "killed"))
+    ranks = "".join(path.read_text() for path in Path(f"/proc/{training.process.pid}/task").glob("*/children")).split()
+    os.kill(int(ranks[-1]), signal.SIGKILL)
+    training.wait(timeout=60).expecting(1, traceback=True)
+    run(*command, tmp_path / "killed")
+    assert_same_weights(*(weights(tmp_path / name / "epoch-2.pt") for name in ("whole", "killed")))
+
+
+def test_a_checkpoint_has_icefalls_keys_and_opens_plainly(trained):
+    checkpoint = torch.load(trained / "epoch-1.pt")
+    assert {"model", "optimizer", "scheduler", "grad_scaler", "sampler", "batch_idx_train"} < checkpoint.keys()
+    assert checkpoint["cur_epoch"] == 1
+    assert list(trained.glob("tensorboard/events.*"))
+    log = next(trained.glob("log/log-train-*")).read_text()
+    assert "validation: [loss=" in log
+    assert "\r" not in log
+
+
+def test_averaging_gives_the_mean(trained):
+    paths, bpe = [trained / f"epoch-{n}.pt" for n in (1, 2, 3)], trained / "bpe.model"
+    model, _ = checkpoints.average(paths, Tokenizer.load(bpe), bpe, "")
+    torch.testing.assert_close(model.ctc.weight, sum(weights(path)["ctc.weight"] for path in paths) / 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: c["model"].pop("ctc.bias"), "does not fit the model"),
+        (lambda c: c["model"]["ctc.bias"].fill_(float("nan")), "not finite"),
+        (lambda c: c.update(features_fingerprint="mfcc"), "other features"),
+        (lambda c: c.update(format_version=99), "Upgrade recipe_guard"),
+        (lambda c: c.pop("model_settings"), "not a checkpoint of this recipe"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(prepared, trained, tmp_path, change, message):
+    change(checkpoint := torch.load(trained / "epoch-1.pt"))
+    torch.save(checkpoint, tmp_path / "epoch-1.pt")
+    for command in ("train", "decode"):
+        assert message in run(command, "--data-dir", prepared, "--exp-dir", tmp_path, code=1).err
+
+
+def test_another_model_or_a_tokenizer_of_the_same_size_is_refused(data, trained, tmp_path):
+    shutil.copy(trained / "epoch-1.pt", tmp_path)
+    flags = ("--data-dir", data, "--exp-dir", tmp_path)
+    assert "holds a tiny model" in run("train", *flags, "--size", "small", code=1).err
+    model = data / "lang_bpe/bpe.model"
+    model.write_bytes(model.read_bytes().replace(b"STOP", b"STEP"))
+    assert len(Tokenizer.load(model)) == len(Tokenizer.load(trained / "bpe.model"))
+    for command in ("train", "decode"):
+        assert "another tokenizer" in run(command, *flags, code=1).err
