@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 Samples = NDArray[np.float64]
 
-_WORDS = Path(__file__).with_name("demo_words")
+WORDS = Path(__file__).with_name("demo_words")
 _UTTERANCES_PER_VOICE = {"train": 60, "dev": 5, "test": 10}
 _NOISE = 0.002
 
@@ -53,7 +53,7 @@ class _Split:
 
 
 def prepare(out: Path) -> None:
-    voices = sorted(path for path in _WORDS.iterdir() if path.is_dir())
+    voices = sorted(path for path in WORDS.iterdir() if path.is_dir())
     splits = {name: _Split(out / name, seed) for seed, name in enumerate(_UTTERANCES_PER_VOICE)}
     for name, split in splits.items():
         for voice in voices:

@@ -1,5 +1,6 @@
 """What a line of wav.scp points to, and from which folder."""
 
+import itertools
 import os
 import re
 import shlex
@@ -64,6 +65,7 @@ def _locate_pipe(command: str, roots: Sequence[Path], source: str) -> AudioSourc
         words = list(lexer)
     except ValueError:  # an open quote, which the shell will report
         words = command.split()
+    words = [word for before, word in itertools.pairwise(["", *words]) if not before.endswith(">")]  # not outputs
     names = dict.fromkeys(name for word in words for name in (word, word.partition("=")[2]) if name)
     found = {root: [path for name in names if (path := find_file(name, [root]))] for root in roots}
     folder = max(roots, key=lambda root: len(found[root]))

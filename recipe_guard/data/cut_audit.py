@@ -20,7 +20,7 @@ _OTHER_CUTS = ("MixedCut", "PaddingCut")
 
 
 def audit_cuts(path: Path, max_overrun: float) -> Iterator[Utterance]:
-    """Each usable utterance has its `cut`: the original, or a repaired one with one supervision."""
+    """Each usable utterance has a `cut` with one supervision, the original or a repair, and its span in that cut."""
     is_first = True
     for number, line in numbered_lines(path):
         source = f"{path}:{number}"
@@ -78,7 +78,9 @@ def _audit(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
         utterance.judge(judge_span(start, end, limit, max_overrun, limited_by))
         if not utterance.is_rejected:
             utterance.start, utterance.end = max(start, 0.0), min(end, limit)
-            utterance.cut = trim(cut, supervision, utterance) if utterance.verdict else cut
+            utterance.cut = cut
+            if utterance.verdict:
+                trim(utterance, supervision)
     return utterances
 
 
@@ -119,8 +121,14 @@ def _supervision_fault(text: str | None, start: float, end: float, max_overrun: 
     return None
 
 
-def trim(cut: Json, supervision: Json, utterance: Utterance) -> Json:
-    """The part of `cut` that is the utterance, with that supervision alone."""
+def trim(utterance: Utterance, supervision: Json) -> None:
+    """Narrow the utterance's cut to its span, and to that supervision alone."""
+    assert utterance.cut
+    utterance.cut = _part_of(utterance.cut, supervision, utterance)
+    utterance.start, utterance.end = 0.0, utterance.seconds
+
+
+def _part_of(cut: Json, supervision: Json, utterance: Utterance) -> Json:
     seconds = round(utterance.seconds, 8)
     if cut["type"] in _PLAIN_CUTS:
         name = cut["id"] if len(cut["supervisions"]) == 1 else utterance.id

@@ -226,10 +226,8 @@ def _cut(utterance: Utterance, track: Outcome) -> Json:
     custom = {"source": printable(utterance.source)}
     if not isinstance(track, Track):
         assert utterance.cut
-        for part in parts(utterance.cut):
-            part["supervisions"] = [
-                own | labels | {"custom": (own.get("custom") or {}) | custom} for own in part.get("supervisions", [])
-            ]
+        for own in (own for part in parts(utterance.cut) for own in part.get("supervisions", [])):
+            own |= labels | {"custom": (own.get("custom") or {}) | custom}
         return utterance.cut | {"id": utterance.id}
     name = utterance.recording_id + ("" if utterance.channel is None else f"-channel{utterance.channel}")
     span = {"id": utterance.id, "start": 0.0, "duration": seconds, "channel": 0}

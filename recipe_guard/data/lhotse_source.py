@@ -51,8 +51,7 @@ def _adopt(utterance: Utterance, cut: Json, roots: Sequence[Path], allow_pipes: 
         for part in parts(cut):
             if features := part.get("features"):
                 features["storage_path"] = _find_storage(features["storage_path"], roots)
-        if "tracks" not in cut and not utterance.verdict:
-            utterance.cut = trim(cut, cut["supervisions"][0], utterance)
+        trim(utterance, next(own for part in parts(cut) for own in part.get("supervisions", [])))
 
 
 def _find_storage(name: str, roots: Sequence[Path]) -> str:

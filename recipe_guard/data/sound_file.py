@@ -19,6 +19,12 @@ class Sound(NamedTuple):
     cut_short: bool  # the header promises more than the file holds
 
 
+class _Stream(sf.SoundFile):  # type: ignore[misc]
+    def seekable(self) -> bool:
+        # Otherwise soundfile seeks after every read, which fails at the end of a FLAC file of unknown length.
+        return False
+
+
 class _Tail(io.RawIOBase):
     """A file, seen from an offset on."""
 
@@ -46,16 +52,16 @@ class _Tail(io.RawIOBase):
 def open_sound(path: str, offset: int = 0) -> Iterator[Sound]:
     with open(path, "rb") as raw:
         if offset:
-            with sf.SoundFile(_Tail(raw, offset)) as file:
+            with _Stream(_Tail(raw, offset)) as file:
                 yield Sound(file, as_is=False, cut_short=False)
             return
         start, declared = _wav_samples(raw)
         surplus = os.fstat(raw.fileno()).st_size - start - declared
         # soundfile takes the name for the format if it ends in .raw, and then demands a rate.
-        with sf.SoundFile(_Tail(raw, 0) if path.lower().endswith(".raw") else os.fsencode(path)) as file:
+        with _Stream(_Tail(raw, 0) if path.lower().endswith(".raw") else os.fsencode(path)) as file:
             if start and sf.check_format("RAW", file.subtype) and _samples_follow(raw, start, declared, surplus):
                 layout = (file.samplerate, file.channels, file.subtype, "LITTLE", "RAW")
-                with sf.SoundFile(_Tail(raw, start), "r", *layout) as headerless:
+                with _Stream(_Tail(raw, start), "r", *layout) as headerless:
                     yield Sound(headerless, as_is=False, cut_short=False)
             else:
                 yield Sound(file, as_is=True, cut_short=bool(start) and surplus < -1 and declared < _UNKNOWN_SIZE)

@@ -28,6 +28,7 @@ from recipe_guard.files import atomic, digest
 Samples = NDArray[np.float32]
 
 _BLOCK_FRAMES = 1 << 14  # also the most that is lost before the damage in a truncated file
+_UNKNOWN_FRAMES = 2**63 - 1
 _FLOATS = ("FLOAT", "DOUBLE")
 _EXACTLY_SEEKABLE = ("PCM_16", "PCM_24", "PCM_32", "PCM_S8", "PCM_U8", "ULAW", "ALAW", *_FLOATS)
 _FAMILIAR_SUFFIXES = (".wav", ".flac")  # lhotse picks its reader by the suffix
@@ -186,6 +187,7 @@ def _copy(sound: Sound, job: TrackJob, shown: str) -> list[Track | None]:
             samples += len(chosen)
             if not len(block):
                 break
+        cut_short |= file.format == "FLAC" and frames < file.frames < _UNKNOWN_FRAMES
         if not samples:
             raise Unusable("audio_empty", f"has its audio in {shown}, which holds no samples. Replace the file.")
     return [Track(str(paths[c]), samples, cut_short) if c in paths else None for c in job.channels]

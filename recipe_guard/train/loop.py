@@ -77,8 +77,9 @@ class Loop:
         seed, world_size = f"{options.seed}-{position.epoch}", run.ranks.world_size
         plan = run.buckets.batches(run.train.rows, run.train.table.seconds, seed)
         steps, done = -(-len(plan) // world_size), position.batches_done // world_size
-        # Masks would hinder the model while it finds its first alignments.
-        augmentation = Augmentation(seed, run.schedule.warm_step - position.step) if options.enable_spec_aug else None
+        augmentation = (
+            Augmentation(seed, run.schedule.first_masked_step - position.step) if options.enable_spec_aug else None
+        )
         batches = self._load(run.train, plan[position.batches_done :], augmentation)
 
         for batch in progress(batches, f"Epoch {position.epoch} of {run.num_epochs}", steps, done):

@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 
-FEWEST_STEPS_PER_EPOCH = 50
+# On a CPU a small batch costs little more per second of audio, and more steps learn more.
+FEWEST_STEPS_PER_EPOCH = {"cuda": 50, "cpu": 100}
+_FEWEST_STEPS_BEFORE_MASKING = 500
 _LARGEST_CPU_BATCH_SECONDS = 100.0  # beyond this a CPU gains no speed
 _SMALLEST_BATCH_SECONDS = 1.0
 
@@ -31,7 +33,7 @@ def pick_base_lr(size: str) -> float:
 
 def largest_batch_seconds(corpus_seconds: float, world_size: int, device_type: str) -> float:
     """The most that `--max-duration auto` tries."""
-    seconds = max(corpus_seconds / (FEWEST_STEPS_PER_EPOCH * world_size), _SMALLEST_BATCH_SECONDS)
+    seconds = max(corpus_seconds / (FEWEST_STEPS_PER_EPOCH[device_type] * world_size), _SMALLEST_BATCH_SECONDS)
     return seconds if device_type == "cuda" else min(seconds, _LARGEST_CPU_BATCH_SECONDS)
 
 
@@ -46,6 +48,11 @@ class Schedule:
     base_lr: float
     warm_step: int
     lr_epochs: float  # the rate stays near its peak for this long, then falls as 1 / epoch
+
+    @property
+    def first_masked_step(self) -> int:
+        """SpecAugment would hinder the model while it finds its first alignments."""
+        return max(self.warm_step, _FEWEST_STEPS_BEFORE_MASKING) if self.warm_step else 0
 
     def warmth(self, step: int) -> float:
         return min(1.0, step / self.warm_step) if self.warm_step else 1.0

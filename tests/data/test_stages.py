@@ -105,10 +105,10 @@ def test_stages_skip_until_an_input_changes(tmp_path):
 def test_a_killed_stage_keeps_its_finished_work(tmp_path):
     audio, runs, gate = wav(tmp_path / "a.wav"), tmp_path / "runs", tmp_path / "gate"
     waits = f"for i in $(seq 600); do [ -d {gate} ] || sleep 0.1; done; "
-    wav_scp = [f"u{n} echo {n} >>{tmp_path}/ru''ns$X; {waits * (n == 2)} cat {audio} |" for n in range(4)]
+    wav_scp = [f"u{n} echo {n} >>{runs}; {waits * (n == 2)} cat {audio} |" for n in range(4)]
     source = kaldi_dir(tmp_path / "train", wav_scp=wav_scp, text=[f"u{n} GO" for n in range(4)])
     command = ("import", "--train", source, "--data-dir", tmp_path / "data", "--nj", 1)
-    first, journal = start(*command), tmp_path / "data/.stages/tracks.journal"
+    first, journal = start(*command, cwd=tmp_path), tmp_path / "data/.stages/tracks.journal"
     wait_until(lambda: journal.exists() and journal.read_text().count("\n") == 2 and "2" in runs.read_text())
     first.process.kill()
     first.wait()
@@ -116,7 +116,7 @@ def test_a_killed_stage_keeps_its_finished_work(tmp_path):
     gate.mkdir()
     with journal.open("a") as file:
         file.write('["half a li')
-    run(*command)
+    run(*command, cwd=tmp_path)
     assert runs.read_text().split() == ["0", "1", "2", "2", "3"]
     assert len(ledger(tmp_path / "data")) == 4
 

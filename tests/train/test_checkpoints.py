@@ -15,6 +15,7 @@ from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.train import checkpoints
 
 FLAGS = ("--num-epochs", 2, "--max-duration", 6, "--save-every-n", 3, "--keep-last-k", 2, "--tensorboard", "false")
+FLAGS += ("--warm-step", 0)  # SpecAugment from the first step
 
 
 @pytest.fixture(scope="module")

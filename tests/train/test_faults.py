@@ -109,7 +109,7 @@ def test_a_split_batch_trains_the_recipe_as_a_whole_one_does(prepared, tmp_path)
 def _hungry_with_large_batches():
     from recipe_guard.train import sizing
 
-    sizing.FEWEST_STEPS_PER_EPOCH = 2
+    sizing.FEWEST_STEPS_PER_EPOCH["cpu"] = 2
     _hungry()
 
 

@@ -1,0 +1,26 @@
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import ctc, guards, intake, manifests
+
+BENCHMARKS = {
+    "intake": intake.beside_lhotse,
+    "long-recording": intake.long_recording,
+    "check": manifests.check,
+    "worst-batches": manifests.worst_batches,
+    "guards": guards.overhead,
+    "ranks": guards.lost_overlap,
+    "ctc": ctc.large_vocabularies,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; by default, all")
+    names = parser.parse_args().names or list(BENCHMARKS)
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no benchmark {', '.join(unknown)}")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            for line in BENCHMARKS[name](Path(folder)):
+                print(f"{name}: {line}", flush=True)
