@@ -27,6 +27,7 @@ def read_kaldi_dir(folder: Path, roots: Sequence[Path]) -> list[Utterance]:
     recordings, texts, segments = (Table(folder / name) for name in ("wav.scp", "text", "segments"))
     segmented = bool(segments.entries)
     spans, spans_name = (segments, "segments") if segmented else (recordings, "wav.scp")
+    _warn_of_spreadsheets(texts, spans)
     speakers = _read_speakers(folder)
     audio = {key: locate(entry.value, roots, entry.source) for key, entry in recordings.entries.items()}
 
@@ -52,6 +53,28 @@ def read_kaldi_dir(folder: Path, roots: Sequence[Path]) -> list[Utterance]:
     if unused := sorted(audio.keys() - {utterance.recording_id for utterance in utterances}):
         log.warning(f"{folder}: no segment uses {plural(len(unused), 'recording')} of wav.scp: {some(unused)}.")
     return utterances
+
+
+def _warn_of_spreadsheets(texts: Table, spans: Table) -> None:
+    """These are valid for Kaldi, and are read as Kaldi would, but may not be what was meant."""
+    lines = texts.entries.values()
+    doubts = {
+        "tabs inside the transcript. If those start further columns, remove the columns": [
+            entry for entry in lines if "\t" in entry.value
+        ],
+        "a quote that is not closed. If a cell runs over several lines, join them": [
+            entry for entry in lines if entry.open_quote
+        ],
+        "a comma or a semicolon in an id that no other file has. Fields must be separated by spaces or tabs": [
+            entry
+            for table, other in ((texts, spans), (spans, texts))
+            for key, entry in table.entries.items()
+            if key not in other.entries and ("," in key or ";" in key)
+        ],
+    }
+    for doubt, entries in doubts.items():
+        if entries:
+            log.warning(f"{entries[0].source}: {plural(len(entries), 'line')}, such as this, with {doubt}.")
 
 
 def _read_speakers(folder: Path) -> dict[str, str]:

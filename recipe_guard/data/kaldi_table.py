@@ -1,6 +1,7 @@
 """Kaldi's `key value` text files, however an editor or a spreadsheet saved them."""
 
 import codecs
+import csv
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,7 @@ class Entry(NamedTuple):
     value: str  # bytes that are not UTF-8 survive as surrogates, as they do in Python's file names
     source: str  # file:line
     unquoted: bool = False  # a spreadsheet's quotes were taken off the value
+    open_quote: bool = False  # as on the first line of a spreadsheet's cell that has several
 
 
 def has_undecoded_bytes(text: str) -> bool:
@@ -56,14 +58,14 @@ def read_entries(path: Path) -> Iterator[Entry]:
 def _entry(line: str, source: str) -> Entry:
     key, *rest = line.split(maxsplit=1)
     value = rest[0] if rest else ""
-    if '"' in line and line[len(key) : len(key) + 1] == "\t":
-        # A spreadsheet quotes either every cell, or those that hold a comma, a tab or a quote.
-        quoted_key = _QUOTED_CELL.fullmatch(key)
-        cells = [_QUOTED_CELL.fullmatch(cell) for cell in value.split("\t")]
-        if quoted_key or (len(cells) == 1 and cells[0] and any(mark in cells[0][1] for mark in '",')):
-            plain = (c[1].replace('""', '"') if c else x for c, x in zip(cells, value.split("\t"), strict=True))
-            return Entry(printable(quoted_key[1] if quoted_key else key), "\t".join(plain), source, True)
-    return Entry(printable(key), value, source)
+    if '"' not in line or not line.startswith(f"{key}\t"):
+        return Entry(printable(key), value, source)
+    # A spreadsheet quotes either every cell, or those that hold a comma, a tab or a quote.
+    quoted_value = _QUOTED_CELL.fullmatch(value)
+    if _QUOTED_CELL.fullmatch(key) or (quoted_value and any(mark in quoted_value[1] for mark in '",\t')):
+        key, *cells = next(csv.reader([line], "excel-tab")) if len(line) < csv.field_size_limit() else (key, value)
+        return Entry(printable(key.strip() or '""'), "\t".join(cells).strip(), source, unquoted=True)
+    return Entry(printable(key), value, source, open_quote=value.startswith('"') and value.count('"') % 2 == 1)
 
 
 def _encoding(path: Path) -> str:

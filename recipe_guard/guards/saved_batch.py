@@ -1,18 +1,18 @@
 """Offending batches on disk, in a form that plain `torch.load` opens."""
 
 import logging
-import pickle
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import FORMAT_VERSION, atomic, check_format_version
 from recipe_guard.guards.batch import Batch, Fault, cut_ids
+from recipe_guard.guards.safe_load import safe_load
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def save_batch(folder: Path, name: str, batch: Batch, faults: Sequence[Fault], n
 
 
 def _plain(value: Any) -> Any:
-    """Only what `weights_only=True` accepts, on torch 1.13 too."""
+    """Only what `weights_only=True` accepts."""
     if isinstance(value, torch.Tensor):
         return value.detach().cpu().clone()
     if isinstance(value, dict):
@@ -48,41 +48,10 @@ def _plain(value: Any) -> Any:
     return value if value is None or type(value) in (str, int, float, bool) else repr(value)
 
 
-class _Inert:
-    """Stands in for a lhotse object: it keeps the fields and has none of the behaviour."""
-
-    def __init__(self, *args: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        if isinstance(state, dict):
-            vars(self).update(state)
-
-
-class _AllowList:
-    """A `pickle_module` for `torch.load` that builds tensors and inert records, and nothing else."""
-
-    __name__ = "pickle"
-
-    class Unpickler(pickle.Unpickler):
-        allowed: ClassVar = {("collections", "OrderedDict"), ("torch._utils", "_rebuild_tensor_v2"), ("torch", "Size")}
-
-        def find_class(self, module: str, name: str) -> Any:
-            if (module, name) in self.allowed:
-                return super().find_class(module, name)
-            if module.partition(".")[0] in ("lhotse", "numpy", "pathlib") or (module, name) == ("_codecs", "encode"):
-                return _Inert
-            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which has no place in a batch")
-
-    @classmethod
-    def load(cls, file: Any, **options: Any) -> Any:
-        return cls.Unpickler(file, **options).load()
-
-
 def load_batch(path: Path) -> Batch:
     """Open one of our batches or one of icefall's, without running any code that the file names."""
     try:
-        batch = torch.load(path, map_location="cpu", pickle_module=_AllowList(), weights_only=False)
+        batch = safe_load(path)
     except Exception as error:  # a damaged archive fails in many ways
         raise RecipeError(f"{path} does not open as a saved batch: {error}.") from None
     supervisions = batch.get("supervisions") if isinstance(batch, dict) and "inputs" in batch else None

@@ -10,7 +10,6 @@ from torch.nn import functional
 BLANK_ID = 0
 _INITIAL_ODDS_OF_BLANK = 7
 _PRUNE_RANGE = 5
-_LM_ONLY_SCALE = 0.25
 
 
 def token_classifier(dim: int, vocab_size: int) -> nn.Linear:
@@ -56,10 +55,12 @@ class Transducer(nn.Module):
         common = {"symbols": tokens, "termination_symbol": BLANK_ID, "boundary": boundary, "reduction": "sum"}
         common["rnnt_type"] = "modified"  # a token takes a frame, as it does in the searches
 
+        # No smoothing. It keeps `lm` from learning to hold back the token just emitted; on a small corpus the
+        # simple joiner then finds no alignments, and the band misleads the real one.
         lm, am = self.simple_lm(decoded).float(), self.simple_am(encoded).float()
         with torch.autocast(encoded.device.type, enabled=False):
             simple, shares = backend.rnnt_loss_smoothed(
-                lm=lm, am=am, lm_only_scale=_LM_ONLY_SCALE, am_only_scale=0.0, return_grad=True, **common
+                lm=lm, am=am, lm_only_scale=0.0, am_only_scale=0.0, return_grad=True, **common
             )
         ranges = backend.get_rnnt_prune_ranges(*shares, boundary, _PRUNE_RANGE)
         pruned_inputs = backend.do_rnnt_pruning(

@@ -1,6 +1,7 @@
 """The text files of a Kaldi directory, as people really write them."""
 
 import codecs
+import re
 
 import pytest
 from builders import kaldi_dir, ledger, speak, verdicts, wav
@@ -59,6 +60,16 @@ def test_a_spreadsheets_quotes_come_off_and_a_speakers_stay(tmp_path):
         '"GO" HE SAID "GO"',
     ]
     assert codes(utterances) == {"a": "cell_unquoted"}
+
+
+def test_what_only_might_be_a_spreadsheets_doing_is_warned_of(tmp_path, caplog):
+    utterances = read(tmp_path, text=["a\tGO\tchecked", 'c\t"FIRST LINE', "वक्ता-1;GO"])
+    assert utterances["a"].text == "GO checked"
+    assert [re.search(r"text:(\d).* with (?:a )?(\w+)", line).groups() for line in caplog.messages] == [
+        ("1", "tabs"),
+        ("2", "quote"),
+        ("3", "comma"),
+    ]
 
 
 def test_a_line_in_another_encoding_costs_only_itself(tmp_path):

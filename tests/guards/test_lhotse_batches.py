@@ -54,8 +54,7 @@ class MakesAFolder:
         return os.mkdir, (str(self.path),)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_inspect_runs_nothing_that_a_file_names(tmp_path, zipped):
-    torch.save({"inputs": MakesAFolder(tmp_path / "ran")}, tmp_path / "batch.pt", _use_new_zipfile_serialization=zipped)
+def test_inspect_runs_nothing_that_a_file_names(tmp_path):
+    torch.save({"inputs": MakesAFolder(tmp_path / "ran")}, tmp_path / "batch.pt")
     assert "mkdir, which has no place in a batch" in run("inspect", tmp_path / "batch.pt", code=1).err
     assert not (tmp_path / "ran").exists()

@@ -1,0 +1,31 @@
+import re
+
+import pytest
+from builders import blamed
+from commands import ROOT
+from toy import Model, make_batch, tokenize
+from torch.optim import SGD
+
+from recipe_guard.cli import cli
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("egs/*/ASR/*.md")]
+
+
+def test_the_guard_example_runs(tmp_path, monkeypatch, capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guards.md").read_text(), re.DOTALL)
+    model, loaders = Model(), {"train_loader": [make_batch("ab", "nanloss")], "dev_loader": [make_batch(prefix="dev")]}
+    monkeypatch.chdir(tmp_path)
+    exec(example, {"model": model, "optimizer": SGD(model.parameters(), 0.01), "tokenize": tokenize, **loaders})
+    assert "Trained on 1 utterance " in capsys.readouterr().out
+    assert blamed(tmp_path / "exp") == {"u1": "non_finite_loss"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_flags_and_links_exist(page):
+    scripts = "".join((ROOT / name).read_text() for name in ("run.sh", "prepare.sh", "local/setup.sh"))
+    flags = {flag for command in cli.commands.values() for option in command.params for flag in option.opts}
+    flags |= {f"--{name.replace('_', '-')}" for name in re.findall(r"(?m)(?:^|--)([a-z][\w-]*)[=) ]", scripts)}
+    text = page.read_text()
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= flags | {"--name"}
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / target).exists()
