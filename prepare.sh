@@ -56,26 +56,26 @@ fi
 
 if runs_stage 0; then
   log "Stage 0: import"
-  forward train dev test data_dir nj max_rejected audio_root channel max_overrun allow_pipes pipe_timeout \
-    max_recording_hours allow_empty_text normalize_text
+  forward train dev test data_dir nj max_rejected exclude audio_root channel max_overrun allow_pipes \
+    pipe_timeout max_recording_hours allow_empty_text normalize_text
   recipe_guard import "${flags[@]}"
 fi
 
 if runs_stage 1; then
   log "Stage 1: fbank"
-  forward data_dir nj max_rejected perturb_speed
+  forward data_dir nj max_rejected exclude perturb_speed
   recipe_guard fbank "${flags[@]}"
 fi
 
 if runs_stage 2; then
   log "Stage 2: BPE"
-  forward data_dir max_rejected vocab_size bpe_model
+  forward data_dir max_rejected exclude vocab_size bpe_model
   recipe_guard bpe "${flags[@]}"
 fi
 
 if runs_stage 3; then
   log "Stage 3: limits"
-  forward data_dir max_rejected model min_duration max_cut_duration min_tokens_per_second \
-    max_tokens_per_second exclude
+  forward data_dir max_rejected exclude model min_duration max_cut_duration min_tokens_per_second \
+    max_tokens_per_second
   recipe_guard limits "${flags[@]}"
 fi

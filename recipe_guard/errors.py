@@ -17,6 +17,10 @@ class TrainingStopped(RecipeError):
     """A guard ended the run. The message names the cause."""
 
 
+class ModelFailed(TrainingStopped):
+    """The cause lies in the weights, so there is no use in resuming from them."""
+
+
 def first_line(error: BaseException) -> str:
     """Libraries append pages of context to a message."""
     return str(error).strip().partition("\n")[0]

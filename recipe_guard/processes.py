@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from recipe_guard.console import progress
@@ -16,9 +17,28 @@ from recipe_guard.errors import RecipeError
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+_groups: set[int] = set()
+
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def ended_with_this_process(group: int) -> Iterator[None]:
+    """A process group of its own gets no Ctrl-C, and would outlive a worker."""
+    _groups.add(group)
+    try:
+        yield
+    finally:
+        _groups.discard(group)
+
+
+def _exit(*_: object) -> None:
+    for group in list(_groups):
+        with suppress(ProcessLookupError):
+            os.killpg(group, signal.SIGKILL)
+    os._exit(1)
 
 
 def exit_with_parent() -> None:
@@ -28,14 +48,15 @@ def exit_with_parent() -> None:
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
-        os._exit(1)
+        _exit()
 
     threading.Thread(target=watch, daemon=True).start()
 
 
 def _start_worker() -> None:
     exit_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _exit)
 
 
 def run_jobs(

@@ -3,8 +3,8 @@ import re
 import pytest
 from builders import blamed
 from commands import ROOT
-from toy import Model, make_batch, tokenize
 from torch.optim import SGD
+from toy import Model, make_batch, tokenize
 
 from recipe_guard.cli import cli
 

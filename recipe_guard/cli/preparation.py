@@ -6,11 +6,19 @@ import click
 
 from recipe_guard.cli import options
 from recipe_guard.cli.options import COUNT, EXISTING, EXISTING_FILE, EXISTING_FOLDER, FOLDER, NOT_NEGATIVE, POSITIVE
+from recipe_guard.data.kaldi_table import read_entries
 from recipe_guard.data.layout import DataDir
+from recipe_guard.data.stages import Tolerance
 from recipe_guard.files import locked
 from recipe_guard.processes import usable_cores
 
 _nj = click.option("--nj", type=COUNT, default=lambda: min(usable_cores(), 16), show_default="cores", help="Processes.")
+_exclude = click.option(
+    "--exclude",
+    type=EXISTING_FILE,
+    callback=lambda ctx, param, path: frozenset(entry.key for entry in read_entries(path)) if path else frozenset(),
+    help="Ids, one at the start of each line, that stage 3 leaves out of train and dev. The budget ignores them.",
+)
 _CASES = {"false": None, "true": "upper", "upper": "upper", "lower": "lower"}
 
 
@@ -47,6 +55,7 @@ def corpus(name: str, out: Path, corpus_dir: Path | None, full_libri: bool) -> N
     "--normalize-text", type=click.Choice(list(_CASES)), default="false", help="Fold case and drop punctuation."
 )
 @options.max_rejected
+@_exclude
 @_nj
 def import_(
     train: Path,
@@ -62,6 +71,7 @@ def import_(
     allow_empty_text: bool,
     normalize_text: str,
     max_rejected: float,
+    exclude: frozenset[str],
     nj: int,
 ) -> None:
     """Stage 0: measure the audio, and write lhotse manifests and the ledger."""
@@ -71,20 +81,21 @@ def import_(
     audio = AudioOptions(allow_pipes, pipe_timeout, max_recording_hours)
     settings = ImportOptions(audio_root, channel, max_overrun, allow_empty_text, _CASES[normalize_text], audio)
     with locked(data_dir):
-        run_import(DataDir(data_dir), name_splits(train, dev, test), settings, nj, max_rejected)
+        run_import(DataDir(data_dir), name_splits(train, dev, test), settings, nj, Tolerance(max_rejected, exclude))
 
 
 @click.command()
 @options.data_dir
 @options.switch("--perturb-speed", False, "Also train on copies at 0.9 and 1.1 times the speed.")
 @options.max_rejected
+@_exclude
 @_nj
-def fbank(data_dir: Path, perturb_speed: bool, max_rejected: float, nj: int) -> None:
+def fbank(data_dir: Path, perturb_speed: bool, max_rejected: float, exclude: frozenset[str], nj: int) -> None:
     """Stage 1: compute 80-bin fbank features."""
     from recipe_guard.data.fbank_stage import run_fbank
 
     with locked(data_dir):
-        run_fbank(DataDir(data_dir), perturb_speed, nj, max_rejected)
+        run_fbank(DataDir(data_dir), perturb_speed, nj, Tolerance(max_rejected, exclude))
 
 
 @click.command()
@@ -92,12 +103,13 @@ def fbank(data_dir: Path, perturb_speed: bool, max_rejected: float, nj: int) -> 
 @click.option("--vocab-size", type=COUNT, default=500, help="Adjusted if the text cannot support it.")
 @click.option("--bpe-model", type=EXISTING_FILE, help="Use this sentencepiece model instead of training one.")
 @options.max_rejected
-def bpe(data_dir: Path, vocab_size: int, bpe_model: Path | None, max_rejected: float) -> None:
+@_exclude
+def bpe(data_dir: Path, vocab_size: int, bpe_model: Path | None, max_rejected: float, exclude: frozenset[str]) -> None:
     """Stage 2: train the tokenizer."""
     from recipe_guard.data.bpe_stage import run_bpe
 
     with locked(data_dir):
-        run_bpe(DataDir(data_dir), vocab_size, bpe_model, max_rejected)
+        run_bpe(DataDir(data_dir), vocab_size, bpe_model, Tolerance(max_rejected, exclude))
 
 
 @click.command()
@@ -107,16 +119,16 @@ def bpe(data_dir: Path, vocab_size: int, bpe_model: Path | None, max_rejected: f
 @options.automatic("--max-cut-duration", POSITIVE, "SECONDS", "Leave out longer utterances.")
 @options.automatic("--min-tokens-per-second", NOT_NEGATIVE, "RATE", "Leave out sparser transcripts.")
 @options.automatic("--max-tokens-per-second", POSITIVE, "RATE", "Leave out denser transcripts.")
-@click.option("--exclude", type=EXISTING_FILE, help="Leave out the ids that start the lines of this file.")
 @options.max_rejected
+@_exclude
 def limits(
-    data_dir: Path, heads: tuple[str, ...], exclude: Path | None, max_rejected: float, **requested: float | None
+    data_dir: Path, heads: tuple[str, ...], max_rejected: float, exclude: frozenset[str], **requested: float | None
 ) -> None:
     """Stage 3: derive the limits for train and dev, and show what they cost."""
     from recipe_guard.data.limits_stage import run_limits
 
     with locked(data_dir):
-        run_limits(DataDir(data_dir), heads, requested, exclude, max_rejected)
+        run_limits(DataDir(data_dir), heads, requested, Tolerance(max_rejected, exclude))
 
 
 COMMANDS = (corpus, import_, fbank, bpe, limits)

@@ -1,5 +1,6 @@
 """What a line of wav.scp points to, and from which folder."""
 
+import glob
 import itertools
 import os
 import re
@@ -59,17 +60,30 @@ def find_file(name: str, roots: Sequence[Path]) -> str | None:
 
 def _locate_pipe(command: str, roots: Sequence[Path], source: str) -> AudioSource:
     """Run the command, unchanged, from the folder where most of its words are files."""
+    words = _words(os.path.expandvars(command))
+    names = [word for before, word in itertools.pairwise(["", *words]) if not before.endswith(">")]  # not outputs
+    names += [inner for word in names if " " in word for inner in _words(word)]
+    names += [part for word in names for part in (word.partition("=")[2], word.rpartition(":")[0]) if part]
+    inner_folders = ["", *(word for before, word in itertools.pairwise(words) if before == "cd")]
+    patterns = [os.path.join(folder, os.path.expanduser(name)) for folder in inner_folders for name in names]
+
+    def files(root: Path) -> list[str]:
+        paths = {os.path.join(root, name) for name in patterns}
+        paths |= {match for path in paths if "*" in path for match in glob.glob(path)}
+        return sorted(filter(os.path.isfile, paths))
+
+    found = {root: files(root) for root in roots}
+    folder = max(roots, key=lambda root: len(found[root]))
+    return AudioSource(command=command, folder=str(folder), versions=tuple(map(_version, found[folder])), source=source)
+
+
+def _words(command: str) -> list[str]:
     lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     try:
-        words = list(lexer)
+        return list(lexer)
     except ValueError:  # an open quote, which the shell will report
-        words = command.split()
-    words = [word for before, word in itertools.pairwise(["", *words]) if not before.endswith(">")]  # not outputs
-    names = dict.fromkeys(name for word in words for name in (word, word.partition("=")[2]) if name)
-    found = {root: [path for name in names if (path := find_file(name, [root]))] for root in roots}
-    folder = max(roots, key=lambda root: len(found[root]))
-    return AudioSource(command=command, folder=str(folder), versions=tuple(map(_version, found[folder])), source=source)
+        return command.split()
 
 
 def _version(path: str) -> tuple[int, int]:

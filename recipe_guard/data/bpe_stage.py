@@ -13,7 +13,8 @@ from recipe_guard.console import plural
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import Verdict, rejected
-from recipe_guard.data.stages import Stage
+from recipe_guard.data.ownership import claim
+from recipe_guard.data.stages import Stage, Tolerance
 from recipe_guard.data.tokenizer import SPECIAL_PIECES, Tokenizer
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import file_digest, write_bytes, write_lines
@@ -25,20 +26,21 @@ _LONGEST_WORD = 500  # in a script without spaces a whole transcript is one word
 _UNKNOWN_RATE_WORTH_A_WARNING = 0.001
 
 
-def run_bpe(data: DataDir, vocab_size: int, supplied: Path | None, max_rejected: float) -> None:
+def run_bpe(data: DataDir, vocab_size: int, supplied: Path | None, tolerance: Tolerance) -> None:
     cuts = [file_digest(data.prepared(data.cuts(split))) for split in data.splits()]
     stage = Stage(data, "bpe", cuts, file_digest(supplied) if supplied else vocab_size)
     if not stage.is_up_to_date():
         tables = {split: CutTable.read(data.cuts(split)) for split in data.splits()}
         words = Counter(word for text in tables["train"].texts for word in (text or "").split())
         tokenizer = Tokenizer.load(supplied) if supplied else train_tokenizer(words, vocab_size)
+        claim(data, [data.lang])
         stage.begin()
         for split, table in tables.items():
             changed = _examine(split, table, tokenizer)
             stage.record_verdicts(split, changed if split == "train" and not supplied else {})
         _warn_of_case(tables, tokenizer if supplied else None)
         stage.finish([], lasting=_write_lang(data, tokenizer, words))
-    stage.conclude(max_rejected)
+    stage.conclude(tolerance)
 
 
 def train_tokenizer(words: Counter[str], vocab_size: int) -> Tokenizer:

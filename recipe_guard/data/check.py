@@ -49,7 +49,7 @@ def check_cuts(paths: Sequence[Path], options: CheckOptions, fix: Path | None) -
 
 
 def _usable_cuts(paths: Sequence[Path], options: CheckOptions, findings: Findings, one_set: bool) -> Iterator[Json]:
-    seen: set[str] = set()
+    seen: dict[str, int] = {}
     for path in paths:
         findings.tallies.append(tally := Tally(str(path)))
         if not one_set:
@@ -59,7 +59,7 @@ def _usable_cuts(paths: Sequence[Path], options: CheckOptions, findings: Finding
             for utterance, tokens in zip(group, _tokens(group, options.tokenizer), strict=True):
                 if utterance.cut:
                     utterance.judge(
-                        _repeated(utterance, utterance.cut["id"], seen) or _unfit(utterance, tokens, options)
+                        _repeated(utterance.id, str(utterance.cut["id"]), seen) or _unfit(utterance, tokens, options)
                     )
                 tally.add(row := utterance.row("check"))
                 if utterance.verdict:
@@ -74,11 +74,13 @@ def _tokens(group: list[Utterance], tokenizer: Tokenizer | None) -> Sequence[Seq
     return [range(len(utterance.text.split())) for utterance in group]
 
 
-def _repeated(utterance: Utterance, cut_id: str, seen: set[str]) -> Verdict | None:
-    # A cut's id is often its supervision's, so the two kinds share one set.
-    if taken := seen.intersection((utterance.id, cut_id)):
-        return rejected("repeated_id", f"repeats the id {min(taken)} of an earlier cut. Rename or remove it.")
-    seen.update((utterance.id, cut_id))
+def _repeated(supervision_id: str, cut_id: str, seen: dict[str, int]) -> Verdict | None:
+    # The two kinds of id are often equal, so they share one table, with a bit for each kind.
+    for name, kind in ((supervision_id, 1), (cut_id, 2)):
+        if seen.get(name, 0) & kind:
+            return rejected("repeated_id", f"repeats the id {name} of an earlier cut. Rename or remove it.")
+    for name, kind in ((supervision_id, 1), (cut_id, 2)):
+        seen[name] = seen.get(name, 0) | kind
     return None
 
 

@@ -17,6 +17,10 @@ from recipe_guard.files import Json, numbered_lines
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
 _OTHER_CUTS = ("MixedCut", "PaddingCut")
+_CUT_KEYS = {"id", "channel"}
+_FEATURES_KEYS = {"type", "num_features", "storage_type", "storage_path", "storage_key"}
+_RECORDING_KEYS = {"id", "sources", "sampling_rate", "num_samples"}
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, AssertionError, ArithmeticError)
 
 
 def audit_cuts(path: Path, max_overrun: float) -> Iterator[Utterance]:
@@ -34,18 +38,18 @@ def audit_cuts(path: Path, max_overrun: float) -> Iterator[Utterance]:
                     f"{source} is not a lhotse cut. Give a cuts manifest in JSON lines (.jsonl or .jsonl.gz); "
                     "`lhotse cut simple` makes one from recordings and supervisions."
                 ) from None
-            yield _malformed(f"line-{number}", source, error)
+            yield Utterance(f"line-{number}", source, verdict=malformed(error))
         else:
             try:
                 yield from _audit(cut, source, max_overrun)
-            except (ValueError, KeyError, TypeError, AttributeError, AssertionError, ArithmeticError) as error:
-                yield _malformed(str(cut.get("id", f"line-{number}")), source, error)
+            except MALFORMED as error:
+                yield Utterance(str(cut.get("id", f"line-{number}")), source, verdict=malformed(error))
         is_first = False
 
 
-def _malformed(name: str, source: str, error: Exception) -> Utterance:
+def malformed(error: Exception) -> Verdict:
     reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-    return Utterance(name, source, verdict=rejected("bad_cut", f"is not a valid cut ({reason}). Write it again."))
+    return rejected("bad_cut", f"is not a valid cut ({reason}). Write it again.")
 
 
 def _audit(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
@@ -66,6 +70,7 @@ def _audit(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
         end = start + supervision["duration"]
         speaker = str(supervision.get("speaker") or name)
         utterance = Utterance(name, source, " ".join((text or "").split()), speaker, start=start, end=end)
+        utterance.place = supervision["recording_id"], round(cut.get("start", 0) + start, 3)
         utterances.append(utterance)
         if len(supervisions) > 1:
             detail = f"is one of {len(supervisions)} supervisions of the cut {cut['id']}. Split off."
@@ -76,8 +81,8 @@ def _audit(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
         utterance.judge(fault or _supervision_fault(text, start, end, max_overrun))
         limit, limited_by = (available, container) if available < duration else (duration, "cut")
         utterance.judge(judge_span(start, end, limit, max_overrun, limited_by))
+        utterance.confine(limit)
         if not utterance.is_rejected:
-            utterance.start, utterance.end = max(start, 0.0), min(end, limit)
             utterance.cut = cut
             if utterance.verdict:
                 trim(utterance, supervision)
@@ -88,6 +93,9 @@ def _manifest_fault(cut: Json) -> Verdict | None:
     features = cut.get("features")
     if not features and not cut.get("recording"):
         return rejected("bad_cut", "has neither features nor a recording. Attach one.")
+    for part, keys in ((cut, _CUT_KEYS), (features, _FEATURES_KEYS), (cut.get("recording"), _RECORDING_KEYS)):
+        if part and not keys <= part.keys():
+            raise KeyError(min(keys - part.keys()))
     if cut["start"] < 0 or cut["duration"] <= 0:
         return rejected("bad_cut", f"starts at {cut['start']} s and lasts {cut['duration']} s. Fix the cut.")
     if features:
@@ -133,6 +141,11 @@ def _part_of(cut: Json, supervision: Json, utterance: Utterance) -> Json:
     if cut["type"] in _PLAIN_CUTS:
         name = cut["id"] if len(cut["supervisions"]) == 1 else utterance.id
         span = {"id": name, "start": round(cut["start"] + utterance.start, 8), "duration": seconds}
+        channel = supervision.get("channel")
+        channel = channel[0] if isinstance(channel, list) and len(channel) == 1 else channel
+        if cut["type"] == "MultiCut" and isinstance(channel, int) and "features" not in cut:  # one side of a call
+            span |= {"type": "MonoCut", "channel": channel}
+            supervision = supervision | {"channel": channel}
         return cut | span | {"supervisions": [supervision | {"start": 0.0, "duration": seconds}]}
 
     built = build_cut(cut).filter_supervisions(lambda s: s.id == supervision["id"])

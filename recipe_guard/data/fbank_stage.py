@@ -18,7 +18,8 @@ from recipe_guard.console import plural, some
 from recipe_guard.data.foreign_cuts import files_behind, has_our_features, load_cut, parts, require_finite
 from recipe_guard.data.layout import FEATURE_SETTINGS, FRAME_SECONDS, SAMPLE_RATE, DataDir, num_frames
 from recipe_guard.data.ledger import Unusable, Verdict, rejected
-from recipe_guard.data.stages import Journal, Stage, remove_unused
+from recipe_guard.data.ownership import claim
+from recipe_guard.data.stages import Journal, Stage, Tolerance, remove_unused
 from recipe_guard.files import Json, atomic, digest, read_jsonl, write_jsonl
 from recipe_guard.processes import run_jobs
 
@@ -41,16 +42,16 @@ class _Job:
     archive: Path  # named after all that its content depends on
 
 
-def run_fbank(data: DataDir, perturb_speed: bool, num_workers: int, max_rejected: float) -> None:
+def run_fbank(data: DataDir, perturb_speed: bool, num_workers: int, tolerance: Tolerance) -> None:
     stage = Stage(data, "fbank", FEATURE_SETTINGS, perturb_speed)
     if not stage.is_up_to_date():
+        claim(data, [*map(data.cuts, data.splits()), data.perturbed_cuts, data.features])
         stage.begin()
-        manifests, archives = _extract(data, stage, perturb_speed, num_workers)
-        stage.finish(manifests, lasting=archives)
-    stage.conclude(max_rejected)
+        _extract(data, stage, perturb_speed, num_workers)
+    stage.conclude(tolerance)
 
 
-def _extract(data: DataDir, stage: Stage, perturb_speed: bool, num_workers: int) -> tuple[list[Path], list[Path]]:
+def _extract(data: DataDir, stage: Stage, perturb_speed: bool, num_workers: int) -> None:
     imported = {split: list(read_jsonl(data.imported_cuts(split))) for split in data.splits()}
     plan = {split: list(_jobs(cuts, 1.0, data)) for split, cuts in imported.items()}
     perturbed = []
@@ -86,7 +87,9 @@ def _extract(data: DataDir, stage: Stage, perturb_speed: bool, num_workers: int)
     read_from = (name for job in every_job for cut in job.cuts for name in files_behind(cut))
     archives = [data.features / job.archive.name for job in every_job]
     remove_unused(data.features, [*map(str, archives), *read_from])
-    return outputs, archives
+    stage.finish(
+        outputs, lasting=archives, retry=any(_may_work_next_time(j, results[j.archive.name]) for j in every_job)
+    )
 
 
 def _jobs(cuts: Sequence[Json], speed: float, data: DataDir) -> Iterator[_Job]:
@@ -133,9 +136,15 @@ def _run(data: DataDir, jobs: Sequence[_Job], num_workers: int) -> dict[str, lis
         import recipe_guard.data.fbank  # noqa: F401  (torch loads once, before the workers fork)
     for job, result in run_jobs(_store_features, to_do, num_workers, "Computing features"):
         results[job.archive.name] = result
-        journal.add(job.archive.name, result)
-    journal.keep_only(results)
+        if not _may_work_next_time(job, result):
+            journal.add(job.archive.name, result)
     return results
+
+
+def _may_work_next_time(job: _Job, results: list[Json]) -> bool:
+    """Whether lhotse failed to load a cut, as it does while a decoder is missing. Our own tracks change visibly."""
+    codes = (result.get("code", "") for cut, result in zip(job.cuts, results, strict=True) if not _track_of(cut))
+    return any(code.endswith("unreadable") for code in codes)
 
 
 def _store_features(job: _Job) -> list[Json]:

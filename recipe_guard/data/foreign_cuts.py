@@ -12,6 +12,8 @@ from recipe_guard.data.ledger import Unusable
 from recipe_guard.errors import first_line
 from recipe_guard.files import Json
 
+_KALDI_COMPATIBLE = ("kaldi-fbank", "kaldifeat-fbank", "fbank")
+
 
 def parts(cut: Json) -> Iterator[Json]:
     """The plain cuts that a cut is made of."""
@@ -24,7 +26,7 @@ def parts(cut: Json) -> Iterator[Json]:
 
 def has_our_features(cut: Json) -> bool:
     def fits(features: Json | None) -> bool:
-        if not features or "fbank" not in features["type"] or "whisper" in features["type"]:
+        if not features or features["type"] not in _KALDI_COMPATIBLE:
             return False
         return all(features[name] == value for name, value in FEATURE_SETTINGS.items() if name != "type")
 

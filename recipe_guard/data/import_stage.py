@@ -17,10 +17,10 @@ from recipe_guard.data.layout import FILTERED_SPLITS, SAMPLE_RATE, DataDir
 from recipe_guard.data.ledger import Unusable, printable, rejected, repaired
 from recipe_guard.data.lhotse_source import read_cuts_source
 from recipe_guard.data.normalize import normalize
-from recipe_guard.data.stages import Journal, Stage, remove_unused
+from recipe_guard.data.ownership import claim, refuse_as_inputs, refuse_theirs
+from recipe_guard.data.stages import Journal, Stage, Tolerance, remove_unused
 from recipe_guard.data.tracks import AudioOptions, Track, TrackJob, make_tracks
 from recipe_guard.data.utterance import DEFAULT_MAX_OVERRUN, Utterance, judge_span
-from recipe_guard.errors import UsageError
 from recipe_guard.files import FORMAT_VERSION, Json, digest, write_json, write_jsonl
 from recipe_guard.processes import run_jobs
 
@@ -58,9 +58,9 @@ def name_splits(train: Path, dev: Path | None, tests: Sequence[Path]) -> dict[st
 
 
 def run_import(
-    data: DataDir, sources: dict[str, Path], options: ImportOptions, num_workers: int, max_rejected: float
+    data: DataDir, sources: dict[str, Path], options: ImportOptions, num_workers: int, tolerance: Tolerance
 ) -> None:
-    _refuse_to_overwrite(data, sources)
+    _claim_outputs(data, sources)
     splits = {split: _read(source, split, options) for split, source in sources.items()}
     everything = [utterance for utterances in splits.values() for utterance in utterances]
     outcomes = _make_tracks(data, everything, options.audio, num_workers)
@@ -93,23 +93,17 @@ def run_import(
                 outputs.append(data.references(split))
         write_json(data.splits_file, {"splits": list(splits)})
         stage.finish(outputs)
+    stage.conclude(tolerance)
+    # Only now: a run that failed, say on an unmounted disk, must not cost the audio that was decoded before.
     remove_unused(data.decoded_audio, [*tracks, *(name for u in everything if u.cut for name in files_behind(u.cut))])
-    stage.conclude(max_rejected)
 
 
-def _refuse_to_overwrite(data: DataDir, sources: dict[str, Path]) -> None:
+def _claim_outputs(data: DataDir, sources: dict[str, Path]) -> None:
+    refuse_as_inputs(data, sources.values())
     splits = [*sources, "dev"]
-    outputs = [path(split) for split in splits for path in (data.imported_cuts, data.cuts, data.ledger)]
-    resolved = {path.resolve() for path in (*outputs, data.perturbed_cuts)}
-    for source in sources.values():
-        if source.resolve() in resolved:
-            raise UsageError(f"{source} is an input, and preparation would write over it. Use another --data-dir.")
-    if not data.state.exists():
-        ours = (data.splits_file, data.limits, data.lang, data.decoded_audio, data.features)
-        if present := [str(path) for path in (*outputs, *ours) if path.exists()]:
-            raise UsageError(
-                f"Preparation would write over {some(present)}, which it did not make. Use another --data-dir."
-            )
+    refuse_theirs(data, [*map(data.cuts, splits), data.features, data.lang, data.limits])  # before the long work
+    by_split = [path(split) for split in splits for path in (data.imported_cuts, data.ledger, data.references)]
+    claim(data, [*by_split, data.splits_file, data.decoded_audio])
 
 
 def _read(source: Path, split: str, options: ImportOptions) -> list[Utterance]:
@@ -155,8 +149,6 @@ def _make_tracks(
         else:
             made[job.key] = result
             journal.add(job.key, result)
-    if made.keys() != journal.results.keys():
-        journal.keep_only(made)
     return {
         (job.audio, channel): failed[key] if key in failed else made[key][position]
         for key, job in jobs.items()
@@ -180,8 +172,9 @@ def _fit(utterance: Utterance, audio: AudioSource, outcome: Outcome, max_overrun
             detail = f"has audio that breaks off at {available:.2f} s, before its header says. Kept up to there."
             utterance.judge(repaired("audio_truncated", detail, audio.source))
     utterance.judge(judge_span(utterance.start, utterance.end, available, max_overrun, "recording"))
+    utterance.confine(available)
     if not utterance.is_rejected:
-        first, last = (round(utterance.start * SAMPLE_RATE), min(round(utterance.end * SAMPLE_RATE), outcome.samples))
+        first, last = round(utterance.start * SAMPLE_RATE), round(utterance.end * SAMPLE_RATE)
         utterance.start, utterance.end = first / SAMPLE_RATE, last / SAMPLE_RATE
         if last <= first:
             utterance.judge(rejected("bad_segment", "is shorter than one sample. Fix the segment."))

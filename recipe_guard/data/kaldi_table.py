@@ -58,6 +58,8 @@ def read_entries(path: Path) -> Iterator[Entry]:
 def _entry(line: str, source: str) -> Entry:
     key, *rest = line.split(maxsplit=1)
     value = rest[0] if rest else ""
+    if not value and (lone_cell := _QUOTED_CELL.fullmatch(key)) and lone_cell[1]:
+        return Entry(printable(lone_cell[1]), "", source, unquoted=True)
     if '"' not in line or not line.startswith(f"{key}\t"):
         return Entry(printable(key), value, source)
     # A spreadsheet quotes either every cell, or those that hold a comma, a tab or a quote.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from recipe_guard.data.audio_source import find_file, locate
-from recipe_guard.data.cut_audit import audit_cuts, trim
+from recipe_guard.data.cut_audit import MALFORMED, audit_cuts, malformed, trim
 from recipe_guard.data.foreign_cuts import audio_sources, has_our_features, parts
 from recipe_guard.data.ledger import rejected
 from recipe_guard.data.utterance import Utterance
@@ -15,20 +15,27 @@ def read_cuts_source(path: Path, roots: Sequence[Path], max_overrun: float, allo
     by_id: dict[str, Utterance] = {}
     for utterance in audit_cuts(path, max_overrun):
         if utterance.cut:
-            _adopt(utterance, utterance.cut, roots, allow_pipes)
+            try:
+                _adopt(utterance, roots, allow_pipes)
+            except MALFORMED as error:
+                utterance.cut, utterance.verdict = None, malformed(error)
         first = by_id.setdefault(utterance.id, utterance)
-        if _content(first) != _content(utterance):
-            detail = f"is also the id of another utterance, at {first.source}. Rename or remove one."
-            first.judge(rejected("repeated_id", detail, utterance.source))
+        if (first.text, first.place) == (utterance.text, utterance.place):
+            # lhotse puts a supervision in every cut that it overlaps. Take the copy that is whole.
+            by_id[utterance.id] = max(first, utterance, key=lambda copy: (not copy.is_rejected, copy.seconds))
+        else:
+            for one, other in ((first, utterance), (utterance, first)):
+                one.judge(rejected("repeated_id", f"shares its id with {other.source}. Rename or remove one."))
+            utterance.id += f"@{utterance.source.rpartition(':')[2]}"  # so that it is counted too
+            by_id[utterance.id] = utterance
     return list(by_id.values())
 
 
-def _content(utterance: Utterance) -> tuple[object, ...]:
-    return utterance.text, utterance.start, utterance.end, utterance.audio, utterance.cut
-
-
-def _adopt(utterance: Utterance, cut: Json, roots: Sequence[Path], allow_pipes: bool) -> None:
+def _adopt(utterance: Utterance, roots: Sequence[Path], allow_pipes: bool) -> None:
     """Read plain audio as we do Kaldi's. Leave stored features, mixes and transforms to lhotse."""
+    assert utterance.cut
+    trim(utterance, next(own for part in parts(utterance.cut) for own in part.get("supervisions", [])))
+    cut = utterance.cut
     use_features = has_our_features(cut)
     sources = audio_sources(cut)
     if not use_features and not sources:
@@ -40,8 +47,7 @@ def _adopt(utterance: Utterance, cut: Json, roots: Sequence[Path], allow_pipes: 
         utterance.audio, utterance.recording_id = (locate(entry, roots, utterance.source), cut["recording"]["id"])
         if isinstance(channel, int) and len(source["channels"]) > 1:
             utterance.channel = source["channels"].index(channel)
-        utterance.end = cut["start"] + utterance.start + utterance.seconds
-        utterance.start, utterance.cut = cut["start"] + utterance.start, None
+        utterance.start, utterance.end, utterance.cut = cut["start"], cut["start"] + cut["duration"], None
     elif not use_features and not allow_pipes and any(source["type"] == "command" for source in sources):
         utterance.judge(rejected("pipe_refused", "comes from a command. See --allow-pipes."))
     else:
@@ -51,7 +57,6 @@ def _adopt(utterance: Utterance, cut: Json, roots: Sequence[Path], allow_pipes: 
         for part in parts(cut):
             if features := part.get("features"):
                 features["storage_path"] = _find_storage(features["storage_path"], roots)
-        trim(utterance, next(own for part in parts(cut) for own in part.get("supervisions", [])))
 
 
 def _find_storage(name: str, roots: Sequence[Path]) -> str:

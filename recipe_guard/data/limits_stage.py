@@ -3,16 +3,15 @@
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from recipe_guard.budget import Amount
 from recipe_guard.console import plural, some
 from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.kaldi_table import read_entries
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.ledger import Verdict, read_ledger
 from recipe_guard.data.limits import THRESHOLDS, Limits, flag_of
-from recipe_guard.data.stages import Stage
+from recipe_guard.data.ownership import claim
+from recipe_guard.data.stages import Stage, Tolerance
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.feasibility import usual_output_frames
 from recipe_guard.files import write_json
@@ -24,12 +23,12 @@ def run_limits(
     data: DataDir,
     heads: Collection[str],
     requested: Mapping[str, float | None],
-    exclude: Path | None,
-    max_rejected: float,
+    tolerance: Tolerance,
 ) -> None:
-    excluded = sorted({entry.key for entry in read_entries(exclude)}) if exclude else []
+    excluded = sorted(tolerance.excluded)
     stage = Stage(data, "limits", heads, sorted(requested.items()), excluded)
     if not stage.is_up_to_date():
+        claim(data, [data.limits])
         stage.begin()
         tokenizer = Tokenizer.load(data.prepared(data.bpe_model))
         tables = {split: CutTable.read(data.cuts(split)) for split in data.splits() if split in FILTERED_SPLITS}
@@ -47,7 +46,7 @@ def run_limits(
         log.info(f"Enough frames for the tokens, under {' and '.join(heads)}. Costs {costs['infeasible']}.")
         write_json(data.limits, {"heads": list(heads), **limits.to_json(costs)})
         stage.finish([data.limits])
-    stage.conclude(max_rejected)
+    stage.conclude(tolerance)
 
 
 def _judge(

@@ -1,9 +1,10 @@
 """Loading planned batches of cuts, in lhotse's shape."""
 
+import multiprocessing
 import random
 import signal
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import FRAME_SECONDS, NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.errors import RecipeError, first_line
 from recipe_guard.files import digest
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.dataset import GuardedDataset
@@ -130,6 +132,21 @@ def sample_features(table: CutTable, count: int) -> list[torch.Tensor]:
         with suppress(Exception):
             samples.append(load_features(deserialize_cut(table.cut(row))))
     return samples
+
+
+@contextmanager
+def minding_workers() -> Iterator[None]:
+    """Explain a worker's death, and end the others: they ignore the SIGTERM that Python's exit would wait on."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("DataLoader worker"):
+            raise
+        raise RecipeError(f"{first_line(error)}. Run again to resume, perhaps with a smaller --num-workers.") from None
+    finally:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise for each
+        for worker in multiprocessing.active_children():
+            worker.kill()
 
 
 def _unchanged(batch: Any) -> Any:

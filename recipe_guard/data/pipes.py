@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from recipe_guard.data.ledger import Unusable
+from recipe_guard.processes import ended_with_this_process
 
 _READ_BYTES = 1 << 20
 _STDERR_BYTES = 400
@@ -39,7 +40,7 @@ def run_decoder(
     assert process.stdout
     assert process.stderr
     # The output passes through this process, so that a full disk is not blamed on the recording.
-    with process, selectors.DefaultSelector() as streams:
+    with process, ended_with_this_process(process.pid), selectors.DefaultSelector() as streams:
         try:
             streams.register(process.stdout, selectors.EVENT_READ)
             streams.register(process.stderr, selectors.EVENT_READ)
@@ -63,7 +64,9 @@ def run_decoder(
             if process.returncode is None:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-    if status != 0:
+    # A program early in a pipeline is cut off, harmlessly, when a later one has read all that it wants.
+    was_cut_off = status == 128 + signal.SIGPIPE or b"broken pipe" in complaints.lower()
+    if status != 0 and not was_cut_off:
         remedy = "Install the program." if status == 127 else "Fix the command or its file."
         raise failure("pipe_failed", f"exited with status {status}", remedy)
     if output.stat().st_size == 0:

@@ -19,7 +19,7 @@ class Sound(NamedTuple):
     cut_short: bool  # the header promises more than the file holds
 
 
-class _Stream(sf.SoundFile):  # type: ignore[misc]
+class _Stream(sf.SoundFile):
     def seekable(self) -> bool:
         # Otherwise soundfile seeks after every read, which fails at the end of a FLAC file of unknown length.
         return False

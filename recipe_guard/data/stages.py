@@ -6,13 +6,13 @@ again with other options takes back what it said before.
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import orjson
 
-from recipe_guard.data.layout import DataDir
+from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.ledger import Row, Tally, Verdict, printable, read_ledger, write_ledger
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import FORMAT_VERSION, digest, read_json, read_jsonl, write_json, write_jsonl
@@ -20,6 +20,12 @@ from recipe_guard.files import FORMAT_VERSION, digest, read_json, read_jsonl, wr
 log = logging.getLogger(__name__)
 
 _ORDER = ("import", "fbank", "bpe", "limits")
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    max_rejected: float
+    excluded: frozenset[str] = frozenset()  # whatever is wrong with these in train or dev is outside the budget
 
 
 class Stage:
@@ -40,7 +46,7 @@ class Stage:
             return False
         stamp = read_json(self._stamp(self.name))
         present = all((self.data.root / name).exists() for name in stamp["outputs"])
-        if current := present and stamp["fingerprint"] == self._fingerprint:
+        if current := present and not stamp["retry"] and stamp["fingerprint"] == self._fingerprint:
             log.info(f"{self.name}: inputs and options are unchanged, so there is nothing to do.")
         return bool(current)
 
@@ -59,23 +65,24 @@ class Stage:
         rows = ({"id": key, "verdict": replace(v, detail=printable(v.detail))} for key, v in verdicts.items())
         write_jsonl(self._verdicts(self.name, split), rows)
 
-    def finish(self, outputs: Iterable[Path], lasting: Iterable[Path] = ()) -> None:
-        """`lasting` outputs stay in place until they are replaced."""
+    def finish(self, outputs: Iterable[Path], lasting: Iterable[Path] = (), retry: bool = False) -> None:
+        """`lasting` outputs stay in place until they are replaced. With `retry`, the next run is not skipped."""
         splits = self.data.splits()
         for split in splits:
             write_ledger(self.data.ledger(split), self._merged_rows(split))
         perishable = [*outputs, *(self._verdicts(self.name, split) for split in splits)]
         stamp = {
             "fingerprint": self._fingerprint,
+            "retry": retry,
             "perishable": [str(path.relative_to(self.data.root)) for path in perishable],
             "outputs": [str(path.relative_to(self.data.root)) for path in (*perishable, *lasting)],
         }
         write_json(self._stamp(self.name), stamp)
 
-    def conclude(self, max_rejected: float) -> None:
+    def conclude(self, tolerance: Tolerance) -> None:
         """Show this stage's faults and the totals, and stop if too much has been rejected so far."""
-        tallies = [Tally(split, self._merged_rows(split)) for split in self.data.splits()]
-        reasons = [reason for tally in tallies if (reason := tally.reason_to_stop(max_rejected))]
+        tallies = [Tally(split, self._excusing(split, tolerance.excluded)) for split in self.data.splits()]
+        reasons = [reason for tally in tallies if (reason := tally.reason_to_stop(tolerance.max_rejected))]
         for tally in tallies:
             for cause in tally.causes(None if reasons else [self.name]):
                 log.warning(cause)
@@ -83,6 +90,11 @@ class Stage:
             log.info(tally.totals())
         if reasons:
             raise RecipeError("\n".join([*reasons, f"Every utterance is listed in {self.data.root}/ledger."]))
+
+    def _excusing(self, split: str, excluded: frozenset[str]) -> Iterable[Row]:
+        for row in self._merged_rows(split):
+            row.requested |= row.status == "rejected" and split in FILTERED_SPLITS and row.id in excluded
+            yield row
 
     def _merged_rows(self, split: str) -> Iterable[Row]:
         first, *rest = (*self._earlier, self.name)
@@ -126,9 +138,6 @@ class Journal:
     def add(self, key: str, result: Any) -> None:
         with self._path.open("ab") as file:
             file.write(orjson.dumps([key, result], option=orjson.OPT_APPEND_NEWLINE))
-
-    def keep_only(self, results: Mapping[str, Any]) -> None:
-        write_jsonl(self._path, results.items())
 
 
 def remove_unused(folder: Path, used: Iterable[str]) -> None:

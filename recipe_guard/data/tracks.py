@@ -81,7 +81,9 @@ def _fetch(job: TrackJob, scratch: Path) -> str:
     if audio.command:
         if not job.options.allow_pipes:
             raise Unusable("pipe_refused", f"comes from the command `{audio.command}`. See --allow-pipes.")
-        _decode([shutil.which("bash") or "/bin/sh", "-c", audio.command], audio.command, job, scratch)
+        _decode(
+            [shutil.which("bash") or "/bin/bash", "-o", "pipefail", "-c", audio.command], audio.command, job, scratch
+        )
         return str(scratch)
     if not audio.versions:
         remedy = "Fix the path" + (f", or give --audio-root (looked first in {audio.folder})" * bool(audio.folder))

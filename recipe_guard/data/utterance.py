@@ -22,6 +22,7 @@ class Utterance:
     start: float = 0.0
     end: float | None = None  # None: where the audio ends
     cut: Json | None = None  # instead of `audio`: a lhotse cut that only lhotse can load
+    place: tuple[object, float] | None = None  # a supervision's recording and start, whichever cut holds it
     verdict: Verdict | None = None
 
     @property
@@ -36,6 +37,11 @@ class Utterance:
         """The first rejection stands."""
         if verdict and not self.is_rejected:
             self.verdict = verdict
+
+    def confine(self, available: float) -> None:
+        """A mistyped time must not count as hours of audio."""
+        self.start = min(max(self.start, 0.0), max(available, 0.0))
+        self.end = available if self.end is None else min(self.end, available)
 
     def row(self, stage: str) -> Row:
         row = Row(self.id, self.seconds, printable(self.source))

@@ -29,6 +29,7 @@ class _Worker:
         context = multiprocessing.get_context("fork")
         self.rank = rank
         self.batch: list[str] = []
+        self.has_started = False
         self.connection, own_end = context.Pipe()
         self._process = context.Process(target=_serve, args=(own_end, rank, start, work), daemon=True)
         self._process.start()
@@ -56,6 +57,7 @@ def _serve(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     start(rank)
     with suppress(EOFError, ConnectionError):
+        connection.send(None)  # it has started
         while True:
             connection.send(work(connection.recv()))
 
@@ -67,35 +69,54 @@ def share_out(
     work: Callable[[list[str]], dict[str, Any]],
 ) -> Iterator[dict[str, Any]]:
     """Yield `work(batch)`, a result by id, until each id has had one result or one `Failure`."""
-    waiting, deaths, deaths_in_a_row = deque(batches), Counter[str](), 0
+    queue = _Queue(batches, world_size)
     workers: dict[int, _Worker] = {}
     try:
-        while waiting or any(worker.batch for worker in workers.values()):
-            for rank in range(world_size):
-                if waiting and not (rank in workers and workers[rank].batch):
+        while queue.waiting or any(worker.batch for worker in workers.values()):
+            for rank in queue.ranks:
+                if queue.waiting and not (rank in workers and workers[rank].batch):
                     workers[rank] = workers.get(rank) or _Worker(rank, start, work)
-                    workers[rank].give(waiting.popleft())
-            busy = {worker.connection: worker for worker in workers.values() if worker.batch}
-            ready = wait(list(busy))
-            for worker in (worker for connection, worker in busy.items() if connection in ready):
+                    workers[rank].give(queue.waiting.popleft())
+            busy = [worker for worker in workers.values() if worker.batch]
+            ready = wait([worker.connection for worker in busy])
+            for worker in (worker for worker in busy if worker.connection in ready):
                 try:
                     results = worker.connection.recv()
                 except (EOFError, OSError):
-                    cause, batch = workers.pop(worker.rank).end(), worker.batch
-                    log.warning(f"Worker {worker.rank} died ({cause}) with {len(batch)} utterances in hand.")
-                    deaths_in_a_row += 1
-                    deaths.update(batch if len(batch) == 1 else ())
-                    guilty = [name for name in batch if deaths[name] >= _TRIES_ALONE]
-                    waiting.extendleft([name] for name in batch if name not in guilty)
-                    results = dict.fromkeys(guilty, Failure(f"it kills the worker that decodes it ({cause})"))
-                    if deaths_in_a_row >= _MOST_DEATHS_IN_A_ROW:
-                        untried = Failure(f"{deaths_in_a_row} workers in a row died ({cause}), so it was not tried")
-                        results |= {name: untried for rest in waiting for name in rest}
-                        waiting.clear()
-                else:
-                    worker.batch, deaths_in_a_row = [], 0
-                yield results
+                    yield queue.after_death(workers.pop(worker.rank))
+                    continue
+                worker.has_started = True
+                if results is not None:
+                    worker.batch, queue.deaths_in_a_row = [], 0
+                    yield results
     finally:
         for worker in workers.values():
             worker.batch = []
             worker.end()
+
+
+class _Queue:
+    def __init__(self, batches: Sequence[list[str]], world_size: int) -> None:
+        self.waiting, self.ranks = deque(batches), list(range(world_size))
+        self.deaths_in_a_row = 0
+        self._deaths_alone = Counter[str]()
+
+    def after_death(self, worker: _Worker) -> dict[str, Failure]:
+        """Put the worker's utterances back, and return those that are given up."""
+        cause, batch, failures = worker.end(), worker.batch, {}
+        if worker.has_started:
+            log.warning(f"Worker {worker.rank} died ({cause}) with {len(batch)} utterances in hand.")
+            self.deaths_in_a_row += 1
+            self._deaths_alone.update(batch if len(batch) == 1 else ())
+            guilty = [name for name in batch if self._deaths_alone[name] >= _TRIES_ALONE]
+            failures = dict.fromkeys(guilty, Failure(f"it kills the worker that decodes it ({cause})"))
+            self.waiting.extendleft([name] for name in batch if name not in guilty)
+        else:  # its GPU may be full, which is no utterance's doing
+            log.warning(f"Worker {worker.rank} could not start ({cause}), and is left out.")
+            self.ranks.remove(worker.rank)
+            self.waiting.appendleft(batch)
+        if not self.ranks or self.deaths_in_a_row >= _MOST_DEATHS_IN_A_ROW:
+            untried = Failure(f"workers kept dying ({cause}), so it was given up")
+            failures |= {name: untried for rest in self.waiting for name in rest}
+            self.waiting.clear()
+        return failures

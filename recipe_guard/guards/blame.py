@@ -34,12 +34,13 @@ def run_and_blame(passes: Passes, batch: Batch, scale: Tensor | float | None) ->
             outcome.overflowed = not result.code
         if not result.code:
             outcome.batch, outcome.result = batch, result
-            passes.last_good = batch
+            if scale is not None:  # a batch that only went forward may yet fail in backward
+                passes.last_good = batch
             return outcome
         if outcome.model_fault:  # the second time that it fails with nobody guilty
             break
 
-        guilty = None if _sound_data_fails(passes, safe_scale) else _bisect(passes, batch, safe_scale, result)
+        guilty = None if sound_data_fails(passes, safe_scale) else _bisect(passes, batch, safe_scale, result)
         count = batches.size(batch)
         # Until something has worked, a batch in which everything fails shows nothing about the data.
         unproven = passes.last_good is None and result.code != "out_of_memory"
@@ -61,7 +62,7 @@ def run_and_blame(passes: Passes, batch: Batch, scale: Tensor | float | None) ->
     return outcome
 
 
-def _sound_data_fails(passes: Passes, scale: float | None) -> bool:
+def sound_data_fails(passes: Passes, scale: float | None) -> bool:
     if passes.last_good is None:
         return False
     texts = passes.last_good["supervisions"]["text"]
@@ -75,7 +76,9 @@ def _bisect(passes: Passes, batch: Batch, scale: float | None, failure: Pass, fi
         return {first: failure}
     guilty: dict[int, Pass] = {}
     for half in batches.halves(batch):
-        if (result := passes.run(half, scale)).code:
+        result = passes.run(half, scale)
+        # k2 asserts on a batch with no text at all, which only the halving has made of these.
+        if result.code and not (result.error and not any(half["supervisions"]["text"])):
             guilty |= _bisect(passes, half, scale, result, first)
         first += batches.size(half)
     return guilty

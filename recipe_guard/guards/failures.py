@@ -14,6 +14,12 @@ _OUT_OF_MEMORY = (
     "bad_alloc",
     "cublas_status_alloc_failed",
     "cudnn_status_alloc_failed",
+    # These too mean that the batch is too large, and leave CUDA usable.
+    "unable to find a valid cudnn algorithm",
+    "unable to find an engine",
+    "32-bit index",
+    "32bitindexmath",
+    "invalid configuration argument",
 )
 # After one of these, every later CUDA call in the process fails too.
 _STICKY = ("cuda error", "device-side assert", "illegal memory access", "cudnn_status_execution_failed")

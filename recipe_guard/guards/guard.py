@@ -11,19 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from recipe_guard.budget import Amount
-from recipe_guard.errors import TrainingStopped
+from recipe_guard.errors import ModelFailed, TrainingStopped
 from recipe_guard.guards import batch as batches
 from recipe_guard.guards import memory
 from recipe_guard.guards.batch import FRAME_SECONDS, Batch, Fault
-from recipe_guard.guards.blame import SMALLEST_SCALE, Outcome, run_and_blame
+from recipe_guard.guards.blame import SMALLEST_SCALE, Outcome, run_and_blame, sound_data_fails
 from recipe_guard.guards.failures import describe, is_fatal
 from recipe_guard.guards.lengths import Encoder, OutputFrames
-from recipe_guard.guards.model_state import device_of, in_mode, non_finite_names
+from recipe_guard.guards.model_state import device_of, in_mode, non_finite_names, undisturbed
 from recipe_guard.guards.passes import LossFunction, Passes
 from recipe_guard.guards.policy import Policy
 from recipe_guard.guards.ranks import Ranks
 from recipe_guard.guards.record import Record
 from recipe_guard.guards.screen import Screen
+
+_MODEL_FAILURES = ("model_faults", "diverged", "non_finite_weights", "scale_collapsed")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class _Vote:
     used: Amount = field(default_factory=Amount)
     first_seen: Amount = field(default_factory=Amount)
     faults: list[Fault] = field(default_factory=list)
+    recovered: list[str] = field(default_factory=list)  # rejected earlier, and sound now
+    skipped: int = 0  # utterances, because the model failed
     unused_parameters: frozenset[int] | None = None  # None: no gradient at all
     overflowed: bool = False
     splits: int = 0
@@ -104,8 +108,9 @@ class Guard:
         self._record.expected[split] = Amount(len(seconds), sum(seconds))
         if self._ranks.rank == 0:
             self._record.report(split, left_out, "filtered")
+        has_news = any(not fault.requested and fault.id not in self._record.rejected[split] for fault in left_out)
         self._record.reject(split, left_out)
-        if left_out:
+        if has_news:
             self._stop_for("budget", self._record.reason_to_stop(split, self._policy.max_rejected))
 
     def output_frames(self, frames: int) -> int:
@@ -145,10 +150,9 @@ class Guard:
         votes = self._agree("train", vote, error)
 
         unused = [vote.unused_parameters for vote in votes if vote.unused_parameters is not None]
+        self._count_failures(votes, any_gradient=bool(unused), error=outcome.error)
         if not unused:
-            self._count_failure(next((vote.failure for vote in votes if vote.failure), ""), outcome.error)
             return Result()
-        self._failures_in_a_row = 0
         if any(vote.overflowed for vote in votes):
             self._lower_the_scale()
             return _result(outcome, updated=False)
@@ -171,6 +175,7 @@ class Guard:
                 failed = outcome.model_fault and not outcome.batch
                 results.append(Result(loss=math.inf) if failed else _result(outcome, updated=False))
                 total.faults += vote.faults
+                total.recovered += vote.recovered
                 total.splits += vote.splits
                 total.first_seen.add(vote.first_seen.seconds, vote.first_seen.utterances)
                 total.stop = vote.stop
@@ -185,6 +190,11 @@ class Guard:
             if split not in self._record.expected:
                 self._stop_for("budget", self._record.reason_to_stop(split, self._policy.max_rejected, is_final=True))
         self._stop_if_weights_are_lost()
+        with undisturbed(self._model, training=False):
+            self._passes.begin_step()
+            has_diverged = sound_data_fails(self._passes, None)
+        if any(self._ranks.gather(has_diverged)):
+            self._stop_for("diverged", "The model diverged in its last step, and now fails on data that it trained on.")
         if self._record.counts.steps and not self._record.counts.updates:
             self._stop_for("no_update", f"None of the {self._record.counts.steps} steps made an update.")
         return self.summary()
@@ -247,6 +257,7 @@ class Guard:
         if outcome.batch:
             result = _result(outcome, updated=False)
             vote.used, vote.overflowed = (Amount(result.utterances, result.frames * FRAME_SECONDS), outcome.overflowed)
+            vote.recovered = [name for name in outcome.batch["cut_ids"] if name in self._record.rejected[split]]
             vote.unused_parameters = frozenset(i for i, p in enumerate(self._passes.parameters) if p.grad is None)
         elif vote.faults:
             vote.failure = f"every utterance of the batch was rejected, such as {vote.faults[0]}"
@@ -256,7 +267,7 @@ class Guard:
             skipped = [] if outcome.batch else [name for name in batch["cut_ids"] if name not in guilty]
             action, path = "retried" if outcome.batch else "skipped", self._record.save(batch, [], detail)
             self._record.event("model_fault", action, detail, split=split, batch=path, skipped_ids=skipped)
-            vote.failure = detail
+            vote.failure, vote.skipped = detail, len(skipped)
         if must_raise and (vote.faults or outcome.model_fault):
             vote.stop = f"{vote.faults[0] if vote.faults else vote.failure} Stopping, as --on-bad-batch is raise."
         if split not in self._record.expected:
@@ -281,7 +292,7 @@ class Guard:
     def _agree(self, split: str, vote: _Vote, error: Exception | None) -> list[_Vote]:
         votes = self._ranks.gather(vote)
         for other in votes:
-            self._record.reject(split, other.faults)
+            self._record.reject(split, other.faults, other.recovered)
             self._record.seen[split].add(other.first_seen.seconds, other.first_seen.utterances)
             self._record.counts.splits += other.splits
         if error and not is_fatal(error):
@@ -293,15 +304,28 @@ class Guard:
             self._stop_for("budget", self._record.reason_to_stop(split, self._policy.max_rejected))
         return votes
 
-    def _count_failure(self, reason: str, error: Exception | None) -> None:
-        if not reason:
-            return
-        self._record.counts.failed_steps += 1
-        self._failures_in_a_row += 1
-        self._stop_if_weights_are_lost()
-        if self._failures_in_a_row >= self._policy.max_failed_steps:
-            preface = f"{self._failures_in_a_row} steps in a row failed, which is the limit (--max-failed-steps)."
-            self._stop_for("failed_steps", f"{preface} In the last: {reason}", error)
+    def _count_failures(self, votes: Sequence[_Vote], any_gradient: bool, error: Exception | None) -> None:
+        counts, policy = self._record.counts, self._policy
+        skipping = [vote for vote in votes if vote.skipped]
+        counts.model_faults += len(skipping)
+        counts.skipped_utterances += sum(vote.skipped for vote in skipping)
+        reason = next((vote.failure for vote in (*skipping, *votes) if vote.failure), "")
+        if any_gradient:
+            self._failures_in_a_row = 0
+        elif reason:
+            counts.failed_steps += 1
+            self._failures_in_a_row += 1
+            self._stop_if_weights_are_lost()
+            if self._failures_in_a_row >= policy.max_failed_steps:
+                preface = f"{self._failures_in_a_row} steps in a row failed, which is the limit (--max-failed-steps)."
+                self._stop_for(
+                    "model_faults" if skipping else "failed_steps", f"{preface} In the last: {reason}", error
+                )
+        # A model that fails often, or on one rank only, never fails many whole steps in a row.
+        share = counts.model_faults / (counts.steps * len(votes))
+        if skipping and counts.model_faults >= policy.max_failed_steps and share > policy.max_rejected:
+            preface = f"The model has failed on {share:.1%} of all batches, which is over the budget (--max-rejected)."
+            self._stop_for("model_faults", f"{preface} In the last: {reason}", error)
 
     def _lower_the_scale(self) -> None:
         """Let the scaler find an overflow, as it would have, on every rank."""
@@ -327,7 +351,7 @@ class Guard:
         if reason:
             if self._ranks.rank == 0:
                 self._record.event(code, "stopped", reason)
-            raise TrainingStopped(reason) from error
+            raise (ModelFailed if code in _MODEL_FAILURES else TrainingStopped)(reason) from error
 
 
 def update(

@@ -11,6 +11,7 @@ from recipe_guard.guards.model_state import device_of, undisturbed
 from recipe_guard.guards.passes import Passes
 
 _OPTIMIZER_COPIES = 2  # Adam and its relatives keep two numbers for each weight
+_FIRST_TRY = 32
 _CLOSE_ENOUGH = 0.05
 
 
@@ -41,9 +42,11 @@ def _run_beside_ballast(passes: Passes, batch: Batch, num_bytes: int) -> None:
 
 def largest_that_fits(does_fit: Callable[[int], bool], most: int) -> int:
     """Search 1 to `most` to within a few percent. Returns 0 if even 1 does not fit."""
-    if does_fit(most):
-        return most
-    good, bad = 0, most
+    good, bad = 0, min(most, _FIRST_TRY)
+    while does_fit(bad):  # upwards: `most` may be thousands of times too large
+        if bad == most:
+            return most
+        good, bad = bad, min(2 * bad, most)
     while bad - good > max(1, _CLOSE_ENOUGH * good):
         middle = (good + bad) // 2
         good, bad = (middle, bad) if does_fit(middle) else (good, middle)

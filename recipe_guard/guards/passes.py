@@ -101,6 +101,7 @@ class Passes:
     def _verdict(self, loss: Tensor, info: dict[str, Any]) -> Pass:
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         buffers = [getattr(module, name) for module, name in self._finite_buffers]
+        buffers = list(torch._foreach_mul(buffers, 0.0)) if buffers else []  # the norm of a huge mask would overflow
         # The step's one wait for the device.
         values = torch.stack([loss, _norm(gradients, loss), _norm(buffers, loss)]).tolist()
         for value, what in zip(values, ("loss", "gradient", "buffer"), strict=True):

@@ -28,6 +28,8 @@ class Counts:
     utterances: int = 0  # trained on, over all epochs
     seconds: float = 0.0
     failed_steps: int = 0
+    model_faults: int = 0  # batches, of any rank, that were skipped with no utterance to blame
+    skipped_utterances: int = 0  # in those
     overflows: int = 0
     splits: int = 0
 
@@ -43,6 +45,7 @@ class Record:
     rejected: dict[str, dict[str, Fault]] = field(default_factory=lambda: defaultdict(dict))
     expected: dict[str, Amount] = field(default_factory=dict)
     seen: dict[str, Amount] = field(default_factory=lambda: defaultdict(Amount))
+    _seen_before: dict[str, Amount] = field(default_factory=dict)  # this run was resumed
     _logged: Counter[str] = field(default_factory=Counter)
 
     def event(self, code: str, action: str, detail: str, ids: Sequence[str] = (), **more: Any) -> None:
@@ -74,12 +77,15 @@ class Record:
             for fault in new:
                 self.event(fault.code, action, str(fault), [fault.id], split=split, batch=path)
 
-    def reject(self, split: str, faults: Iterable[Fault]) -> None:
+    def reject(self, split: str, faults: Iterable[Fault], recovered: Iterable[str] = ()) -> None:
+        for name in recovered:  # its file was repaired, or came back
+            self.rejected[split].pop(name, None)
         for fault in faults:
             self.rejected[split].setdefault(fault.id, fault)
 
     def reason_to_stop(self, split: str, max_rejected: float, is_final: bool = False) -> str | None:
-        total = self.expected.get(split, self.seen[split])
+        seen = max(self.seen[split], self._seen_before.get(split, Amount()), key=lambda amount: amount.utterances)
+        total = self.expected.get(split, seen)
         if split not in self.expected and total.utterances < (1 if is_final else _FEWEST_TO_ESTIMATE_FROM):
             return None
         faults = [fault for fault in self.rejected[split].values() if not fault.requested]
@@ -98,6 +104,9 @@ class Record:
             for code, group in by_code.items():
                 amount = Amount(len(group), sum(fault.seconds for fault in group))
                 lines.append(f"Left out of {split}: {amount}, {code}: {some([fault.id for fault in group])}.")
+        if counts.model_faults:
+            skipped = f"{plural(counts.skipped_utterances, 'utterance')} in {plural(counts.model_faults, 'batch')}"
+            lines.append(f"Skipped because the model failed on them: {skipped}.")
         if len(lines) == 1:
             lines.append("No utterance was left out.")
         notes = {
@@ -109,9 +118,11 @@ class Record:
 
     def state_dict(self) -> Json:
         rejected = {split: [asdict(fault) for fault in faults.values()] for split, faults in self.rejected.items()}
-        return {"counts": asdict(self.counts), "rejected": rejected}
+        seen = {split: asdict(amount) for split, amount in (self._seen_before | self.seen).items()}
+        return {"counts": asdict(self.counts), "rejected": rejected, "seen": seen}
 
     def load_state_dict(self, state: Json) -> None:
         self.counts = Counts(**state["counts"])
+        self._seen_before = {split: Amount(**amount) for split, amount in state["seen"].items()}
         for split, faults in state["rejected"].items():
             self.reject(split, (Fault(**fault) for fault in faults))

@@ -22,7 +22,7 @@ _OVERHEAD_BYTES = 1 << 14
 def save_batch(folder: Path, name: str, batch: Batch, faults: Sequence[Fault], note: str, cap: int) -> Path | None:
     """Returns None if the folder would then hold more than `cap` bytes, or if the disk refuses."""
     inputs = batch["inputs"]
-    used = sum(path.stat().st_size for path in folder.glob("*.pt"))
+    used = sum(path.stat().st_size for path in folder.glob("batch-*.pt"))
     if used + inputs.numel() * inputs.element_size() + _OVERHEAD_BYTES > cap:
         return None
     findings = [asdict(fault) for fault in faults] or [{"id": "", "code": "model_fault", "detail": note}]

@@ -9,8 +9,8 @@ import torch
 
 from recipe_guard.console import log_to_console, log_to_file, progress
 from recipe_guard.data.buckets import Buckets
-from recipe_guard.data.loader import Augmentation, load_batches, seed_everything
-from recipe_guard.errors import RecipeError, TrainingStopped
+from recipe_guard.data.loader import Augmentation, load_batches, minding_workers, seed_everything
+from recipe_guard.errors import ModelFailed, RecipeError, TrainingStopped
 from recipe_guard.files import locked, remove_partial_files
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.failures import is_fatal
@@ -29,6 +29,7 @@ def train(options: TrainOptions) -> None:
     with own_device() as device, ExitStack() as stack:
         # Tiny gradients and Adam's squares of them would otherwise slow a CPU to a crawl.
         torch.set_flush_denormal(True)
+        stack.enter_context(minding_workers())
         ranks = Ranks()
         if ranks.rank == 0:
             stack.enter_context(locked(options.exp_dir))
@@ -61,9 +62,11 @@ class Loop:
             run.guard.finish()
         except TrainingStopped as stop:
             # The failed step changed nothing. After a CUDA error, though, the weights are out of reach.
-            if not is_fatal(stop):
-                with suppress(TrainingStopped):
-                    self._save_step()
+            with suppress(TrainingStopped):
+                if isinstance(stop, ModelFailed):
+                    log.info(f"Saved {run.save('bad-model.pt', together=False)} to look into. Resuming ignores it.")
+                elif not is_fatal(stop):
+                    self._save_step(together=False)
             raise
         finally:
             if self._options.guards:
@@ -133,10 +136,10 @@ class Loop:
             workers = 4 if self._run.device.type == "cuda" else 0
         return load_batches(split.table, own, augmentation, workers, options.guards)
 
-    def _save_step(self) -> None:
+    def _save_step(self, together: bool = True) -> None:
         run = self._run
         if run.position.step > self._saved_step:
-            log.info(f"Saved {run.save(f'checkpoint-{run.position.step}.pt')}.")
+            log.info(f"Saved {run.save(f'checkpoint-{run.position.step}.pt', together)}.")
             self._saved_step = run.position.step
             if run.ranks.rank == 0:
                 by_step = checkpoints.numbered(self._options.exp_dir, "checkpoint")

@@ -14,7 +14,7 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.data.loader import sample_features, seed_everything
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.errors import RecipeError
-from recipe_guard.files import digest
+from recipe_guard.files import digest, file_digest
 from recipe_guard.guards.guard import Guard
 from recipe_guard.guards.ranks import Ranks
 from recipe_guard.models.asr_model import AsrModel
@@ -53,6 +53,8 @@ class Run:
         self.tokenizer = Tokenizer.load(data.prepared(data.bpe_model))
         perturbed = [data.perturbed_cuts] if data.perturbed_cuts.exists() else []
         table = CutTable.read(data.prepared(data.cuts("train")), *perturbed)
+        inputs = (data.cuts("train"), data.cuts("dev"), data.limits)
+        self._manifests = [file_digest(path) for path in inputs if path.exists()]
         hours = max(sum(table.seconds), 1.0) / 3600
         resumed = checkpoints.latest(options.exp_dir)
         if resumed:
@@ -92,8 +94,8 @@ class Run:
         self.model = AsrModel(settings).to(self.device)
         wrapped: nn.Module = self.model
         if self.ranks.world_size > 1:
-            ids = [self.device] if self.device.type == "cuda" else None
-            wrapped = nn.parallel.DistributedDataParallel(self.model, ids, broadcast_buffers=False)
+            # Without device_ids, which would move the lengths to the GPU too.
+            wrapped = nn.parallel.DistributedDataParallel(self.model, broadcast_buffers=False)
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.model.parameters() if p.dim() > 1], "weight_decay": _WEIGHT_DECAY},
             {"params": [p for p in self.model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
@@ -127,7 +129,8 @@ class Run:
         self.optimizer.load_state_dict({"state": checkpoint["optimizer"]["state"], "param_groups": groups})
         if self.scaler and checkpoint["grad_scaler"]:
             self.scaler.load_state_dict(checkpoint["grad_scaler"])
-        self.guard.load_state_dict(checkpoint["guard"])
+        data_changed = checkpoint["plan"]["manifests"] != self._manifests  # its rejections are then out of date
+        self.guard.load_state_dict(checkpoint["guard"] | ({"rejected": {}} if data_changed else {}))
         self.position = Position(**checkpoint["sampler"], step=checkpoint["batch_idx_train"])
         log.info(f"Resuming from {path}, at batch {self.position.batches_done} of epoch {self.position.epoch}.")
         return dict(checkpoint["plan"]) | {"schedule": checkpoint["scheduler"]}
@@ -176,8 +179,8 @@ class Run:
     def _memory_scan(self) -> MemoryScan:
         return MemoryScan(self.guard, self.ranks, self.train, self._headroom_bytes)
 
-    def save(self, name: str) -> Path:
-        """Rank 0 writes. If that fails, every rank stops."""
+    def save(self, name: str, together: bool = True) -> Path:
+        """Rank 0 writes. If that fails, every rank stops, unless they are no longer `together`."""
         path, position, failure = self.options.exp_dir / name, self.position, None
         plan = {"size": self.size, "batching": self._batching, "usual_frames": self.objective.usual_frames}
         state = {
@@ -188,13 +191,13 @@ class Run:
             "batch_idx_train": position.step,
             "cur_epoch": position.epoch - (position.batches_done == 0),
             "guard": self.guard.state_dict(),
-            "plan": plan | asdict(self.buckets),
+            "plan": plan | {"manifests": self._manifests} | asdict(self.buckets),
         }
         if self.ranks.rank == 0:
             try:
                 checkpoints.save(path, self.model, self.tokenizer, state)
             except (OSError, RecipeError) as error:
                 failure = error
-        if failure := self.ranks.gather(failure)[0]:
+        if failure := (self.ranks.gather(failure)[0] if together else failure):
             raise failure
         return path

@@ -60,6 +60,7 @@ def test_a_small_overrun_is_clamped_and_a_large_one_rejected(tmp_path):
     assert verdicts(tmp_path / "data") == expected
     assert [cut.end for cut in found.values()] == pytest.approx([SECONDS] * 2)
     row = ledger(tmp_path / "data")["large"]
+    assert row["seconds"] == pytest.approx(SECONDS - 0.5, abs=1e-3)
     assert row["source"].endswith("train/segments:3")
     assert "0.200 s over; the limit is 0.10 s" in row["detail"]
     assert "large" in take(tmp_path, sources, "--max-overrun", 0.3, segments=segments)
@@ -139,13 +140,15 @@ def test_pipes_that_fail_hang_or_never_end(tmp_path):
         "good": f"cat {wav(tmp_path / 'a.wav', SPEECH)} | cat|",
         "complains": "echo no such tape >&2; exit 3 |",
         "silent": "true |",
+        "midway": f"(head -c 9000 {tmp_path}/a.wav; exit 1) | cat |",
+        "cut-off": f"cat {tmp_path}/a.wav /dev/zero | head -c {44 + 2 * len(SPEECH)} |",
         "unknown": "no-such-decoder x.sph |",
         "hangs": f"sleep 600 & echo $! > {tmp_path}/pid; wait |",
         "endless": f"cat {header} /dev/zero |",
     }
     found = take(tmp_path, sources, "--pipe-timeout", 3, "--max-recording-hours", 0.05)
     assert_is_the_speech(found["good"])
-    failed = dict.fromkeys(["complains", "silent", "unknown"], "pipe_failed")
+    failed = dict.fromkeys(["complains", "silent", "midway", "unknown"], "pipe_failed")
     assert verdicts(tmp_path / "data") == failed | {"hangs": "pipe_timeout", "endless": "recording_too_long"}
     assert "status 3: no such tape" in ledger(tmp_path / "data")["complains"]["detail"]
     status = Path(f"/proc/{(tmp_path / 'pid').read_text().strip()}/cmdline")

@@ -15,6 +15,7 @@ from recipe_guard.data.kaldi_table import MAX_LINE_CHARACTERS, read_entries
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import Tally, read_ledger
 from recipe_guard.data.normalize import normalize
+from recipe_guard.data.stages import Tolerance
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import read_jsonl
 
@@ -172,7 +173,7 @@ def test_the_ledger_always_adds_up(tmp_path_factory, monkeypatch, wav_scp, text,
     wav(folder / "a.wav", speak("GO LEFT STOP")[:16000])
     data, refusal = DataDir(folder / "data"), ""
     try:
-        run_import(data, {"train": folder}, ImportOptions(), 1, max_rejected=1)
+        run_import(data, {"train": folder}, ImportOptions(), 1, Tolerance(max_rejected=1))
     except RecipeError as error:
         refusal = str(error)
 

@@ -14,6 +14,7 @@ from lhotse import CutSet, Recording, SupervisionSegment, validate
 from lhotse.dataset import K2SpeechRecognitionDataset
 
 from recipe_guard.data.check import CheckOptions, check_cuts
+from recipe_guard.data.lhotse_source import read_cuts_source
 from recipe_guard.files import read_jsonl, write_jsonl
 
 
@@ -65,7 +66,7 @@ def test_check_finds_each_fault_and_fix_leaves_none(spoiled, prepared, tmp_path)
 
 def test_import_gives_the_same_verdicts_and_keeps_stored_features(spoiled, prepared, tmp_path):
     prepare(tmp_path / "again", "--train", spoiled, "--dev", prepared / "fbank/cuts_dev.jsonl.gz")
-    assert verdicts(tmp_path / "again") == DEEP
+    assert verdicts(tmp_path / "again") == DEEP | {"train-000@10": "repeated_id"}
     ours, theirs = (cuts(data)["train-020"].load_features() for data in (tmp_path / "again", prepared))
     assert np.abs(ours - theirs).max() < 0.02
 
@@ -105,6 +106,20 @@ def test_every_kind_of_cut_imports(tmp_path):
     assert np.abs(found["second"].load_features() - found["padded"].load_features()).max() < 0.04
 
 
+def test_overlapping_turns_on_the_two_sides_of_a_call(tmp_path):
+    speech = np.tile(speak("GO LEFT STOP"), 4)
+    call = Recording.from_file(wav(tmp_path / "call.wav", np.stack([speech, speech / 2], 1))).to_cut()
+    turns = {"a": (0, 0), "b": (1.95, 1), "c": (2.5, 1)}
+    call.supervisions = [SupervisionSegment(n, "call", start, 2, side, text=n) for n, (start, side) in turns.items()]
+    trimmed = call.trim_to_supervisions(keep_overlapping=True, keep_all_channels=True)
+    trimmed.to_file(tmp_path / "cuts.jsonl")
+    prepare(tmp_path / "data", "--train", tmp_path / "cuts.jsonl", stages=["fbank"])
+    assert set(verdicts(tmp_path / "data").values()) == {"several_supervisions"}
+    found = cuts(tmp_path / "data")
+    for name, (start, side) in turns.items():
+        assert np.abs(found[name].load_audio()[0] - speech[round(start * RATE) :][: 2 * RATE] / (1 + side)).max() < 1e-4
+
+
 def test_what_is_no_cuts_manifest_is_refused(prepared, tmp_path):
     whole = (prepared / "fbank/cuts_train.jsonl.gz").read_bytes()
     (tmp_path / "cut-off.jsonl.gz").write_bytes(whole[: len(whole) // 2])
@@ -127,3 +142,4 @@ def test_any_damaged_cut_is_accounted_for(prepared, tmp_path, chosen):
     write_jsonl(tmp_path / "cuts.jsonl", [sound, damaged])
     findings = check_cuts([tmp_path / "cuts.jsonl"], CheckOptions(["ctc"], 0.1, False, False, None, None), None)
     assert findings.tallies[0].total.utterances == 2
+    assert len(read_cuts_source(tmp_path / "cuts.jsonl", [tmp_path], 0.1, True)) == 2

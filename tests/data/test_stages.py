@@ -3,6 +3,7 @@
 import resource
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 from builders import append, cuts, kaldi_dir, ledger, speak, speech_dir, verdicts, wav
@@ -74,6 +75,8 @@ def test_past_the_budget_it_stops_after_reporting_everything(tmp_path):
         assert "rejected 6 of 16 utterances" in log
     assert len(ledger(data)) == 16
     run("fbank", "--data-dir", data, code=1)
+    (tmp_path / "exclude").write_text("".join(f"gone{n}\n" for n in range(5)))
+    assert "5 of them on request" in run("fbank", "--data-dir", data, "--exclude", tmp_path / "exclude").err
     run("import", "--train", source, "--data-dir", data, "--max-rejected", 0.5, "--allow-empty-text", "true")
     assert "blank" not in verdicts(data)
 
@@ -102,10 +105,22 @@ def test_stages_skip_until_an_input_changes(tmp_path):
     validate(CutSet.from_cuts(cuts(data).values()), read_data=True)
 
 
+def test_audio_behind_a_pipe_is_watched_and_outlasts_a_failed_run(tmp_path):
+    pipes = ["cat $AUDIO/a.wav", "cd audio && cat a.wav", "cat audio/a*.wav", "sh -c 'cat audio/a.wav'"]
+    wav_scp, text = [f"u{n} {pipe} |" for n, pipe in enumerate(pipes)], [f"u{n} GO" for n in range(4)]
+    command = ("import", "--train", kaldi_dir(tmp_path / "train", wav_scp=wav_scp, text=text), "--data-dir", tmp_path)
+    for seconds in (0.25, 0.5):
+        wav(tmp_path / "audio/a.wav", speak()[: int(16000 * seconds)])
+        run(*command, env={"AUDIO": f"{tmp_path}/audio"})
+        assert [row["seconds"] for row in ledger(tmp_path).values()] == [seconds] * 4
+    run(*command, "--allow-pipes", "false", code=1)
+    assert len(list(tmp_path.glob("decoded_audio/*.flac"))) == 4
+
+
 def test_a_killed_stage_keeps_its_finished_work(tmp_path):
     audio, runs, gate = wav(tmp_path / "a.wav"), tmp_path / "runs", tmp_path / "gate"
     waits = f"for i in $(seq 600); do [ -d {gate} ] || sleep 0.1; done; "
-    wav_scp = [f"u{n} echo {n} >>{runs}; {waits * (n == 2)} cat {audio} |" for n in range(4)]
+    wav_scp = [f"u{n} echo $$ >{tmp_path}/pid; echo {n} >>{runs}; {waits * (n == 2)} cat {audio} |" for n in range(4)]
     source = kaldi_dir(tmp_path / "train", wav_scp=wav_scp, text=[f"u{n} GO" for n in range(4)])
     command = ("import", "--train", source, "--data-dir", tmp_path / "data", "--nj", 1)
     first, journal = start(*command, cwd=tmp_path), tmp_path / "data/.stages/tracks.journal"
@@ -113,6 +128,8 @@ def test_a_killed_stage_keeps_its_finished_work(tmp_path):
     first.process.kill()
     first.wait()
     assert not (tmp_path / "data/ledger").exists()
+    pipe = Path(f"/proc/{(tmp_path / 'pid').read_text().strip()}/cmdline")
+    wait_until(lambda: not pipe.exists() or not pipe.read_bytes(), timeout=30)
     gate.mkdir()
     with journal.open("a") as file:
         file.write('["half a li')
@@ -149,6 +166,9 @@ def test_the_users_files_and_another_run_are_respected(tmp_path, data):
     assert "which it did not make" in run("import", "--train", source, "--data-dir", theirs, code=2).err
     own_output = data / "fbank/cuts_train.jsonl.gz"
     assert "is an input" in run("import", "--train", own_output, "--data-dir", data, code=2).err
+    for late in (data / "references/train2.jsonl", data / "fbank/cuts_train2.jsonl.gz"):
+        late.write_text("precious")
+        assert str(late) in run("import", "--train", source, *["--test", source] * 2, "--data-dir", data, code=2).err
     with locked(data):
         assert "Another run" in run("bpe", "--data-dir", data, code=1).err
     assert "Stage 0 (import) has not finished" in run("fbank", "--data-dir", tmp_path / "new", code=1).err

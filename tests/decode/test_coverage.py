@@ -130,6 +130,17 @@ def test_the_utterance_that_aborts_its_worker_is_named(data, exp):
     assert score(exp)["decoded"] == 11
 
 
+def _break_the_second_device():
+    from recipe_guard.decode.recognizer import Recognizer
+
+    Recognizer.move_to_device = lambda self, rank: rank == 1 and os._exit(3)
+
+
+def test_a_worker_that_cannot_start_costs_no_utterance(prepared, exp):
+    flags = ("--data-dir", prepared, "--exp-dir", exp, *GREEDY, "--world-size", 2, "--max-duration", 1)
+    assert "Worker 1 could not start" in run("decode", *flags, setup=_break_the_second_device).err
+
+
 def test_workers_that_always_die_end_in_an_empty_score(prepared, exp):
     run("decode", "--data-dir", prepared, "--exp-dir", exp, *GREEDY, setup=partial(_before_each_batch, _abort), code=1)
     assert (score(exp)["wer"], len(score(exp)["why_missing"])) == (100, 12)

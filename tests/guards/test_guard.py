@@ -229,3 +229,53 @@ def test_lengths_are_measured_without_a_trace(formula):
     assert [measured(n) for n in lengths] == [max(formula(n), 0) for n in lengths]
     assert state() == before
     assert not model.encoder.norm.running_mean.any()
+
+
+def test_a_model_that_fails_often_but_never_for_long_is_stopped(tmp_path):
+    model, factor = Model(), [1.0]
+    _, guard = make_guard(
+        tmp_path, model, lambda batch: model(batch) * factor[0], max_rejected=0.05, max_failed_steps=3
+    )
+
+    def alternate():
+        for factor[0] in [1.0, math.nan] * 3:
+            guard.step(make_batch())
+
+    with pytest.raises(TrainingStopped, match=r"failed on 50\.0% of all batches"):
+        alternate()
+    assert "Skipped because the model failed on them: 24 utterances in 3 batches" in guard.summary()
+
+
+def test_a_last_step_that_wrecks_the_model_is_noticed(tmp_path):
+    model, guard = make_guard(tmp_path)
+    guard.step(make_batch())
+    model.output.weight.data.fill_(3e38)
+    with pytest.raises(TrainingStopped, match="diverged in its last step"):
+        guard.finish()
+
+
+def test_a_resumed_guard_keeps_its_totals_and_forgives_what_was_repaired(tmp_path):
+    _, guard = make_guard(tmp_path, max_rejected=0.05)
+    for n in range(10):
+        guard.step(make_batch(prefix=f"{n}-"))
+    guard.step(make_batch("ab", *["nanloss"] * 3))
+    _, resumed = make_guard(tmp_path, max_rejected=0.05)
+    resumed.load_state_dict(guard.state_dict())
+    resumed.step(make_batch("ab"))
+    assert "3 utterances" in resumed.finish()
+    resumed.step(make_batch())
+    assert "No utterance was left out" in resumed.finish()
+
+
+def test_the_innocent_stay_innocent(tmp_path):
+    model = Model()
+    model.register_buffer("mask", torch.full((9,), torch.finfo().min))
+
+    def loss_fn(batch):
+        assert any(batch["supervisions"]["text"])  # as k2 does
+        return model(batch)
+
+    _, guard = make_guard(tmp_path, model, loss_fn)
+    guard.validate([make_batch("nangrad")])
+    assert guard.step(make_batch("nanloss", "", "cd", "ef")).utterances == 3
+    assert blamed(tmp_path) == {"u0": "non_finite_loss"}

@@ -27,6 +27,14 @@ def steps_saved(exp):
     return max(checkpoints.numbered(exp, "checkpoint"), default=0)
 
 
+def children_of(command):
+    return [
+        int(x)
+        for path in Path(f"/proc/{command.process.pid}/task").glob("*/children")
+        for x in path.read_text().split()
+    ]
+
+
 def _die_halfway_through_a_save(number):
     save, count = torch.save, iter(range(1, 1000))
 
@@ -84,8 +92,7 @@ def test_two_ranks_resume_after_one_is_killed(prepared, tmp_path):
     run(*command, tmp_path / "whole")
     training = start(*command, tmp_path / "killed")
     wait_until(lambda: steps_saved(tmp_path / "killed"))
-    ranks = "".join(path.read_text() for path in Path(f"/proc/{training.process.pid}/task").glob("*/children")).split()
-    os.kill(int(ranks[-1]), signal.SIGKILL)
+    os.kill(children_of(training)[-1], signal.SIGKILL)
     training.wait(timeout=60).expecting(1, traceback=True)
     run(*command, tmp_path / "killed")
     assert_same_weights(*(weights(tmp_path / name / "epoch-2.pt") for name in ("whole", "killed")))
@@ -133,3 +140,11 @@ def test_another_model_or_a_tokenizer_of_the_same_size_is_refused(data, trained,
     assert len(Tokenizer.load(model)) == len(Tokenizer.load(trained / "bpe.model"))
     for command in ("train", "decode"):
         assert "another tokenizer" in run(command, *flags, code=1).err
+
+
+def test_a_killed_loader_ends_the_run_instead_of_hanging_it(prepared, tmp_path):
+    flags = ("--num-workers", 2, "--num-epochs", 1, "--max-duration", 1)
+    training = start("train", "--data-dir", prepared, "--exp-dir", tmp_path, *FLAGS, *flags)
+    wait_until(lambda: steps_saved(tmp_path))
+    os.kill(children_of(training)[0], signal.SIGKILL)
+    assert "--num-workers" in training.wait(timeout=60).expecting(1, traceback=True).err

@@ -69,6 +69,7 @@ def test_a_diverging_model_stops_the_run_and_saves_nothing_non_finite(prepared, 
     flags = ("--base-lr", 1e20, "--save-every-n", 1, "--max-failed-steps", 3)
     log = run("train", "--data-dir", prepared, "--exp-dir", tmp_path, *QUICK, *flags, code=1).err
     assert "so the model is" in log
+    assert (tmp_path / "bad-model.pt").exists()
     assert blamed(tmp_path) == {}
     assert all(x.isfinite().all() for path in tmp_path.glob("*.pt") for x in weights(path).values())
 
