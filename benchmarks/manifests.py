@@ -73,4 +73,4 @@ def worst_batches(folder: Path) -> Iterator[str]:
     sampler = DynamicBucketingSampler(CutSet.from_file(cuts), max_duration=MAX_DURATION, num_buckets=NUM_BUCKETS)
     find_pessimistic_batches(sampler)
     theirs = time.perf_counter() - began
-    yield f"200,000 cuts, read and tokenized: ours {ours:.1f} s; lhotse {theirs:.1f} s; {theirs / ours:.1f} times as fast"
+    yield f"200,000 cuts, from the file: ours {ours:.1f} s; lhotse {theirs:.1f} s; {theirs / ours:.1f} times as fast"

@@ -45,7 +45,7 @@ def check(
         raise click.UsageError("--fix must end in .jsonl or .jsonl.gz, or lhotse will not read it.")
     if limits and not bpe_model:
         raise click.UsageError("--limits counts tokens, so it needs --bpe-model.")
-    tokenizer, thresholds = (Tokenizer.load(bpe_model) if bpe_model else None, Limits.load(limits) if limits else None)
+    tokenizer, thresholds = Tokenizer.load(bpe_model) if bpe_model else None, Limits.load(limits) if limits else None
     findings = check_cuts(cuts, CheckOptions(heads, max_overrun, allow_empty_text, deep, tokenizer, thresholds), fix)
     if as_json:
         totals = {tally.split: tally.by_status for tally in findings.tallies}

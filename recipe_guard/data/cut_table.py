@@ -28,7 +28,7 @@ class CutTable:
             for number, line in numbered_lines(path):
                 try:
                     cut = orjson.loads(line)
-                    name, seconds, supervisions = (cut["id"], float(cut["duration"]), cut.get("supervisions", []))
+                    name, seconds, supervisions = cut["id"], float(cut["duration"]), cut.get("supervisions", [])
                 except (ValueError, KeyError, TypeError) as error:
                     raise RecipeError(
                         f"{path}:{number} is not a cut as prepare.sh writes them ({error!r}). "

@@ -44,7 +44,7 @@ def _adopt(utterance: Utterance, roots: Sequence[Path], allow_pipes: bool) -> No
     elif not use_features and _is_plain_audio(cut):
         (source,), channel = sources, cut["channel"]
         entry = source["source"] + (" |" if source["type"] == "command" else "")
-        utterance.audio, utterance.recording_id = (locate(entry, roots, utterance.source), cut["recording"]["id"])
+        utterance.audio, utterance.recording_id = locate(entry, roots, utterance.source), cut["recording"]["id"]
         if isinstance(channel, int) and len(source["channels"]) > 1:
             utterance.channel = source["channels"].index(channel)
         utterance.start, utterance.end, utterance.cut = cut["start"], cut["start"] + cut["duration"], None

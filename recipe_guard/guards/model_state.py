@@ -48,7 +48,7 @@ def undisturbed(model: nn.Module, training: bool) -> Iterator[None]:
     """Afterwards the model's mode, buffers and gradients and every random stream are as they were."""
     device = device_of(model)
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    buffers, python_state, numpy_state = (Buffers(Buffers.owners(model)), random.getstate(), np.random.get_state())
+    buffers, python_state, numpy_state = Buffers(Buffers.owners(model)), random.getstate(), np.random.get_state()
     try:
         with in_mode(model, training), torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield

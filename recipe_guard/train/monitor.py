@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from recipe_guard.guards.guard import Result, add_up
+from recipe_guard.guards.results import Result, add_up
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from recipe_guard.guards.batch import Batch
-from recipe_guard.guards.guard import Result, add_up, update
 from recipe_guard.guards.model_state import in_mode
 from recipe_guard.guards.passes import LossFunction, Passes
 from recipe_guard.guards.ranks import Ranks
+from recipe_guard.guards.results import Result, add_up
+from recipe_guard.guards.update import update
 
 
 class Unguarded:

@@ -13,7 +13,7 @@ def score(tmp_path, ref, hyp, *flags, code=0):
 
 def test_counts_and_files(tmp_path):
     kaldi_dir(tmp_path, utt2spk=["a anna", "b anna", "c ben", "d ben"])
-    ref, hyp = (["a THE CAT SAT", "b ON * MAT", "c", "d ﬁn"], ["d fin", "a THE BAT SAT DOWN", "b ON MAT", "c UM"])
+    ref, hyp = ["a THE CAT SAT", "b ON * MAT", "c", "d ﬁn"], ["d fin", "a THE BAT SAT DOWN", "b ON MAT", "c UM"]
     done = score(tmp_path, ref, hyp, "--utt2spk", tmp_path / "utt2spk", "--out-dir", tmp_path / "out")
     assert "%WER 71.43 [ 5 / 7, 2 ins, 1 del, 2 sub ]" in done.out
     assert "anna: %WER 50.00 [ 3 / 6 ]" in done.out

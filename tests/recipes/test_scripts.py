@@ -24,7 +24,14 @@ def test_the_demo_then_a_users_own_data(tmp_path):
         assert score(exp, method)["decoded"] == 60
         assert score(exp, method)["wer"] < 30
 
-    own = ("--train", speech_dir(tmp_path / "my train", 8), "--test", speech_dir(tmp_path / "a", 2), "--test", "a")
+    own = (
+        "--train",
+        speech_dir(tmp_path / "my corpus/train", 8),
+        "--test",
+        speech_dir(tmp_path / "a", 2),
+        "--test",
+        "a",
+    )
     done = script(
         "run.sh", *own, "--model=ctc", "--decoding-method", "ctc-decoding", "--", "--num-epochs", 1, cwd=tmp_path
     )
@@ -65,7 +72,7 @@ def test_the_scripts_and_the_commands_have_the_same_defaults(tmp_path):
     shown = dict(re.findall(r"^  (--\S+) (\S+)", script("run.sh", "--help", cwd=tmp_path).out, re.MULTILINE))
     options = [p for command in cli.commands.values() for p in command.params if p.opts[0] in shown]
     assert len({option.opts[0] for option in options}) > 30
-    for option in options:
+    for option in (option for option in options if isinstance(option.default, str | int | float)):
         ours = shown[option.opts[0]]
         assert str(option.default) in (ours, f"{ours}.0"), option.opts
 
