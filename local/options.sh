@@ -57,7 +57,7 @@ parse_options() {
 
 # A recipe's settings replace the defaults, and the command line replaces both.
 parse_options_over_recipe() {
-  local file
+  local file own_data
   parse_options "$@"
   [[ ${stage:?} =~ ^-?(0|[1-9][0-9]*)$ && ${stop_stage:?} =~ ^-?(0|[1-9][0-9]*)$ ]] ||
     die_of_usage "--stage and --stop-stage take whole numbers"
@@ -69,8 +69,10 @@ parse_options_over_recipe() {
     file=${root:?}/egs/$recipe/ASR/recipe.sh
     [[ -f $file ]] || file=$recipe
     [[ -f $file ]] || die_of_usage "no recipe '$recipe'. There are: $(cd "$root/egs" && echo *)"
+    own_data=${train:-}
     # shellcheck source=/dev/null
     source "$file"
+    if [[ -n $own_data && -n ${corpus:-} ]]; then corpus='' dev='' test=(); fi # its settings, on other data
     parse_options "$@"
   fi
 }
