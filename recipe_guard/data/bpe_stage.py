@@ -2,7 +2,6 @@
 
 import io
 import logging
-import tempfile
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -56,24 +55,22 @@ def train_tokenizer(words: Counter[str], vocab_size: int) -> Tokenizer:
     pieces.update(character for character in characters if character in "".join(SPECIAL_PIECES))
     smallest = len(SPECIAL_PIECES) + len(characters) + 1
     model = io.BytesIO()
-    with tempfile.TemporaryDirectory() as folder:
-        write_lines(counts := Path(folder, "words.tsv"), (f"{w}\t{count}" for w, count in sorted(pieces.items())))
-        spm.SentencePieceTrainer.train(
-            input=str(counts),
-            input_format="tsv",
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=max(vocab_size, smallest),
-            hard_vocab_limit=False,
-            character_coverage=1.0,
-            required_chars="".join(characters),
-            normalization_rule_name="identity",  # the default, NFKC, changes Thai and Persian words
-            control_symbols=list(SPECIAL_PIECES[:2]),  # unlike icefall's, no text can encode to these
-            unk_id=2,
-            bos_id=-1,
-            eos_id=-1,
-            minloglevel=2,
-        )
+    spm.SentencePieceTrainer.train(
+        sentence_iterator=(f"{word}\t{count}" for word, count in sorted(pieces.items())),
+        input_format="tsv",
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=max(vocab_size, smallest),
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        required_chars="".join(characters),
+        normalization_rule_name="identity",  # the default, NFKC, changes Thai and Persian words
+        control_symbols=list(SPECIAL_PIECES[:2]),  # unlike icefall's, no text can encode to these
+        unk_id=2,
+        bos_id=-1,
+        eos_id=-1,
+        minloglevel=2,
+    )
     tokenizer = Tokenizer(model.getvalue())
     if vocab_size < smallest:
         log.warning(
