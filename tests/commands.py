@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -97,6 +98,16 @@ def script(name, *arguments, cwd, code=0, env=None):
     command = [ROOT / name, *map(str, arguments)]
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, encoding="utf-8", timeout=900)
     return Done(done.returncode, done.stdout, done.stderr).expecting(code)
+
+
+def rank_environments(world_size):
+    """What torchrun would set, for ranks that a test starts itself."""
+    if world_size == 1:
+        return [{}]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(world_size)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world_size)]
 
 
 def wait_until(condition, timeout=120):

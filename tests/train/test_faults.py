@@ -1,50 +1,99 @@
 """The recipe's trainer on data that was spoiled after preparation."""
 
 import re
+from functools import partial
 
 import builders as b
 import numpy as np
 import pytest
 import torch
 from builders import assert_same_weights, blamed, events, spoil, weights
-from commands import run
+from commands import rank_environments, run, start
 from toy import MB, cap_memory
 
 QUICK = ("--num-epochs", 1, "--max-duration", 8, "--tensorboard", "false")
+ASSERTS, SPOILS_GRADIENT, NEEDS_A_PETABYTE = 101.0, 102.0, 103.0  # feature values that `_fragile_model` reacts to
+
+
+def text_of(text):
+    return lambda cut, _: cut["supervisions"][0].update(text=text)
+
+
 FAULTS = [
     (b.two_supervisions, "several_supervisions"),
     (b.no_supervision, "no_supervision"),
+    (text_of(None), "no_transcript"),
     (b.features_filled_with(np.nan), "non_finite_features"),
     (b.features_filled_with(1e30), "non_finite_loss"),  # finite, so only bisection finds it
     (b.features_gone, "unreadable"),
     (b.tiny_cut, "too_short"),
     (b.tiny_supervision, "too_short"),
     (b.too_much_text, "infeasible"),
+    (text_of("#"), "bad_token"),
+    (b.features_filled_with(ASSERTS), "model_error"),
+    (b.features_filled_with(NEEDS_A_PETABYTE), "out_of_memory"),
+    (b.features_filled_with(SPOILS_GRADIENT), "non_finite_gradient"),
 ]
 
 
-def plant_everything(data):
-    for split in ("train", "dev"):
-        spoil(data, split, **{f"n{n}": change for n, (change, _) in enumerate(FAULTS)})
-    return {f"{split}-{n:03d}": code for split in ("train", "dev") for n, (_, code) in enumerate(FAULTS)}
+def _fragile_model(final_weights):
+    from recipe_guard.data.tokenizer import Tokenizer
+    from recipe_guard.models.asr_model import AsrModel
+    from recipe_guard.train.loop import Loop
+
+    forward, encode, train = AsrModel.forward, Tokenizer.encode, Loop.train
+
+    def fragile(self, features, *rest):
+        assert not (features == ASSERTS).any()
+        torch.empty(2**50 * bool((features == NEEDS_A_PETABYTE).any()), dtype=torch.uint8)
+        losses = forward(self, features, *rest)
+        if (features == SPOILS_GRADIENT).any():
+            losses = {name: loss + (loss * 0).sqrt() for name, loss in losses.items()}
+        return losses
+
+    def train_and_keep(self):
+        train(self)
+        torch.save({"model": self._run.model.state_dict()}, final_weights)
+
+    AsrModel.forward, Loop.train = fragile, train_and_keep
+    Tokenizer.encode = lambda self, texts: [[9999] if x == "#" else encode(self, [x])[0] for x in texts]
 
 
-@pytest.mark.parametrize(("model", "world_size"), [("transducer", 1), ("ctc", 1), ("both", 2)])
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("model", ["transducer", "ctc"])
 def test_the_run_finishes_and_names_exactly_the_planted_ids(data, tmp_path, model, world_size):
-    planted, exp = plant_everything(data), tmp_path / "exp"
-    flags = ("--model", model, "--world-size", world_size, "--max-rejected", 1, "--num-epochs", 2)
-    log = run("train", "--data-dir", data, "--exp-dir", exp, *QUICK, *flags).err
+    planted, exp = {}, tmp_path / "exp"
+    for split, faults in (("train", FAULTS), ("dev", FAULTS[:-1])):  # validation has no gradient
+        spoil(data, split, **{f"n{n}": change for n, (change, _) in enumerate(faults)})
+        planted |= {f"{split}-{n:03d}": code for n, (_, code) in enumerate(faults)}
+    flags = ("--data-dir", data, "--exp-dir", exp, *QUICK, "--model", model, "--max-rejected", 1, "--num-epochs", 2)
+    ranks = [
+        start("train", *flags, setup=partial(_fragile_model, tmp_path / f"{rank}.pt"), env=env)
+        for rank, env in enumerate(rank_environments(world_size))
+    ]
+    log, *_ = [rank.wait().expecting(0).err for rank in ranks]
     assert blamed(exp) == planted
-    assert all(weight.isfinite().all() for weight in weights(exp / "epoch-2.pt").values())
+    assert {event["rank"] for event in events(exp)} == set(range(world_size))
     assert f"Trained on {2 * (90 - len(FAULTS))} utterances" in log
     assert log.index("OOM scan") < log.index("Epoch 1")
-    assert re.search(r"train/wav\.scp:3: train-002 has NaN", log + str(events(exp)))
+    assert all(weight.isfinite().all() for weight in weights(exp / "epoch-2.pt").values())
+    for rank in range(world_size):
+        assert_same_weights(weights(tmp_path / f"{rank}.pt"), weights(exp / "epoch-2.pt"))
 
-    for name in ("train-000", "train-003"):
-        saved = next(event["batch"] for event in events(exp) if event["ids"] == [name])
-        assert name in torch.load(saved)["cut_ids"]
-        assert re.search(rf"^\* +\d+ +{name} .* {planted[name]}", run("inspect", saved).out, re.MULTILINE)
-        assert re.search(rf"{name} .*\[{planted[name]}\]", run("replay", saved, code=1).out)
+    for name, line in (("train-000", 1), ("train-004", 5)):
+        event = next(event for event in events(exp) if event["ids"] == [name])
+        assert f"train/wav.scp:{line}: {name} " in event["detail"]
+        assert name in torch.load(event["batch"])["cut_ids"]
+        assert re.search(rf"^\* +\d+ +{name} .* {planted[name]}", run("inspect", event["batch"]).out, re.MULTILINE)
+        assert re.search(rf"{name} .*\[{planted[name]}\]", run("replay", event["batch"], code=1).out)
+
+
+def test_a_stop_on_one_rank_saves_and_ends_both(data, tmp_path):
+    spoil(data, "train", n5=b.two_supervisions)
+    flags = ("--data-dir", data, "--exp-dir", tmp_path, *QUICK, "--on-bad-batch", "raise", "--max-duration", 1)
+    for rank in [start("train", *flags, env=env) for env in rank_environments(2)]:
+        assert "train-005 has 2 supervisions" in rank.wait().expecting(1).err
+    assert list(tmp_path.glob("checkpoint-*.pt"))
 
 
 def test_past_the_budget_it_saves_and_stops(data, tmp_path):
