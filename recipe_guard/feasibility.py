@@ -1,10 +1,13 @@
-"""How many encoder frames a transcript needs under each head."""
+"""Frames and tokens, as data, guards and model all count them, and how many frames a transcript needs."""
 
 import operator
 from collections.abc import Collection, Sequence
 
 HEADS = {"transducer": ("transducer",), "ctc": ("ctc",), "both": ("transducer", "ctc")}
 
+BLANK_ID = 0
+FRAME_SECONDS = 0.01
+SUBSAMPLING = 4
 SHORTEST_INPUT_FRAMES = 9  # the fewest for which `usual_output_frames` is 1
 
 

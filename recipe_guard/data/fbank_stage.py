@@ -16,10 +16,11 @@ import soxr
 
 from recipe_guard.console import plural, some
 from recipe_guard.data.foreign_cuts import files_behind, has_our_features, load_cut, parts, require_finite
-from recipe_guard.data.layout import FEATURE_SETTINGS, FRAME_SECONDS, SAMPLE_RATE, DataDir, num_frames
+from recipe_guard.data.layout import FEATURE_SETTINGS, SAMPLE_RATE, DataDir, num_frames
 from recipe_guard.data.ledger import Unusable, Verdict, rejected
 from recipe_guard.data.ownership import claim
 from recipe_guard.data.stages import Journal, Stage, Tolerance, remove_unused
+from recipe_guard.feasibility import FRAME_SECONDS
 from recipe_guard.files import Json, atomic, digest, read_jsonl, write_jsonl
 from recipe_guard.processes import run_jobs
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recipe_guard.errors import RecipeError
+from recipe_guard.feasibility import FRAME_SECONDS
 from recipe_guard.files import read_json
 
 SAMPLE_RATE = 16_000
-FRAME_SAMPLES = 160
-FRAME_SECONDS = FRAME_SAMPLES / SAMPLE_RATE
+FRAME_SAMPLES = round(FRAME_SECONDS * SAMPLE_RATE)
 NUM_MEL_BINS = 80
 FEATURE_SETTINGS = {
     "type": "kaldi-fbank",

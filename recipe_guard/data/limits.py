@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from recipe_guard.budget import Amount
-from recipe_guard.data.layout import FRAME_SECONDS, num_frames
+from recipe_guard.data.layout import num_frames
 from recipe_guard.data.ledger import Verdict, rejected
 from recipe_guard.errors import RecipeError
-from recipe_guard.feasibility import SHORTEST_INPUT_FRAMES, length_fault
+from recipe_guard.feasibility import FRAME_SECONDS, SHORTEST_INPUT_FRAMES, length_fault
 from recipe_guard.files import Json, read_json
 
 # Each threshold, by the code of what it rejects. Its flag has the same name.

@@ -16,8 +16,9 @@ from lhotse.utils import LOG_EPSILON, supervision_to_frames
 from torch.utils.data import DataLoader
 
 from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.layout import FRAME_SECONDS, NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.data.layout import NUM_MEL_BINS, SAMPLE_RATE
 from recipe_guard.errors import RecipeError, first_line
+from recipe_guard.feasibility import FRAME_SECONDS
 from recipe_guard.files import digest
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.dataset import GuardedDataset

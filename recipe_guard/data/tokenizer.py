@@ -6,10 +6,10 @@ from pathlib import Path
 import sentencepiece as spm
 
 from recipe_guard.errors import RecipeError
+from recipe_guard.feasibility import BLANK_ID
 from recipe_guard.files import digest
 
 SPECIAL_PIECES = ("<blk>", "<sos/eos>", "<unk>")
-BLANK_ID = 0
 _TEXTS_PER_THREAD = 1000
 
 

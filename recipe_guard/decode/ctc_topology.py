@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from recipe_guard.errors import RecipeError, UsageError
-from recipe_guard.models.transducer import BLANK_ID
+from recipe_guard.feasibility import BLANK_ID
 
 MOST_TOKENS_FOR_AUTO_STANDARD = 500
 MOST_TOKENS_FOR_STANDARD = 2000

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from recipe_guard.data.layout import FRAME_SECONDS
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, Topology, choose_topology, collapse
 from recipe_guard.decode.options import DEFAULT_METHODS, METHODS, SearchOptions
 from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
 from recipe_guard.errors import RecipeError, UsageError
-from recipe_guard.feasibility import SHORTEST_INPUT_FRAMES
+from recipe_guard.feasibility import FRAME_SECONDS, SHORTEST_INPUT_FRAMES, SUBSAMPLING
 from recipe_guard.guards.failures import is_out_of_memory, release_memory
 from recipe_guard.guards.model_state import device_of
 from recipe_guard.losses.backend import import_k2
@@ -24,7 +23,6 @@ from recipe_guard.train import checkpoints
 
 log = logging.getLogger(__name__)
 
-_SUBSAMPLING = 4
 _CHUNK_SECONDS = (8.0, 30.0)  # the longest training utterance, within these bounds
 _CTC_FRAMES_AT_A_TIME = 500
 _MOST_AVERAGED = 10
@@ -124,8 +122,8 @@ class Recognizer:
 
 def plan_chunks(frames: int, chunk_frames: int) -> list[tuple[slice, slice]]:
     """Each chunk's input frames, and which of its output frames to keep. Neighbours overlap by a third."""
-    margin = chunk_frames // 6 // _SUBSAMPLING
-    stride = chunk_frames // _SUBSAMPLING - 2 * margin
+    margin = chunk_frames // 6 // SUBSAMPLING
+    stride = chunk_frames // SUBSAMPLING - 2 * margin
     plan, start = [], 0
     while True:
         is_last = start + chunk_frames >= frames
@@ -133,7 +131,7 @@ def plan_chunks(frames: int, chunk_frames: int) -> list[tuple[slice, slice]]:
         plan.append((slice(start, start + chunk_frames), kept))
         if is_last:
             return plan
-        start += stride * _SUBSAMPLING
+        start += stride * SUBSAMPLING
 
 
 def _padded(features: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipe_guard.models.transducer import BLANK_ID, Transducer
+from recipe_guard.feasibility import BLANK_ID
+from recipe_guard.models.transducer import Transducer
 
 
 def greedy_search(head: Transducer, encoded: Tensor, lengths: Tensor) -> list[list[int]]:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-Batch = dict[str, Any]
+from recipe_guard.feasibility import FRAME_SECONDS
 
-FRAME_SECONDS = 0.01
+Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from recipe_guard.budget import Amount
+from recipe_guard.feasibility import FRAME_SECONDS
 from recipe_guard.guards import batch as batches
 from recipe_guard.guards import memory
-from recipe_guard.guards.batch import FRAME_SECONDS, Batch, Fault
+from recipe_guard.guards.batch import Batch, Fault
 from recipe_guard.guards.blame import Outcome, run_and_blame, sound_data_fails
 from recipe_guard.guards.failures import describe, is_fatal
 from recipe_guard.guards.lengths import Encoder, OutputFrames

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from recipe_guard.budget import Amount
 from recipe_guard.errors import ModelFailed, TrainingStopped
+from recipe_guard.feasibility import FRAME_SECONDS
 from recipe_guard.guards import batch as batches
-from recipe_guard.guards.batch import FRAME_SECONDS, Batch, Fault
+from recipe_guard.guards.batch import Batch, Fault
 from recipe_guard.guards.blame import SMALLEST_SCALE, Outcome
 from recipe_guard.guards.failures import is_fatal
 from recipe_guard.guards.model_state import non_finite_names

@@ -34,7 +34,9 @@ def summarize(data: DataDir, exp_dir: Path) -> Iterator[str]:
     yield f"\nResults ({exp_dir}/decode)"
     scores = sorted(exp_dir.glob("decode/*/*/score.json"))
     for path in scores:
-        yield f"  {path.parent.parent.name}, {path.parent.name}: {headline(read_json(path))}"
+        result = read_json(path)
+        weights = " to ".join(dict.fromkeys([result["checkpoints"][0], result["checkpoints"][-1]]))
+        yield f"  {path.parent.parent.name}, {path.parent.name}: {headline(result)} ({weights})"
     if not scores:
         yield "  Nothing has been decoded."
 

@@ -4,11 +4,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from recipe_guard.feasibility import SUBSAMPLING
 from recipe_guard.guards.results import Result, add_up
 
 log = logging.getLogger(__name__)
-
-_SUBSAMPLING = 4  # icefall reports losses per frame of the encoder's output
 
 
 class Monitor:
@@ -40,7 +39,8 @@ class Monitor:
             self._writer.close()
 
     def _show(self, kind: str, total: Result, step: int) -> str:
-        per_frame = {name: value * _SUBSAMPLING / total.frames for name, value in total.info.items()}
+        # Per frame of the encoder's output, as icefall reports them.
+        per_frame = {name: value * SUBSAMPLING / total.frames for name, value in total.info.items()}
         for name, value in per_frame.items():
             self._plot(f"{kind}/{name}", value, step)
         losses = ", ".join(f"{name}={value:.4g}" for name, value in per_frame.items())

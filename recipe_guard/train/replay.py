@@ -4,8 +4,9 @@ import logging
 from pathlib import Path
 
 from recipe_guard.data.loader import seed_everything
-from recipe_guard.data.tokenizer import BLANK_ID, Tokenizer
+from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.errors import RecipeError
+from recipe_guard.feasibility import BLANK_ID
 from recipe_guard.guards.blame import run_and_blame
 from recipe_guard.guards.lengths import OutputFrames
 from recipe_guard.guards.passes import Passes

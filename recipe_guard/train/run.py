@@ -14,6 +14,7 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.data.loader import sample_features, seed_everything
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.errors import RecipeError
+from recipe_guard.feasibility import FRAME_SECONDS, SUBSAMPLING
 from recipe_guard.files import digest, file_digest
 from recipe_guard.guards.guard import Guard
 from recipe_guard.guards.ranks import Ranks
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 _MAX_GRAD_NORM = 5.0
 _CUTS_TO_CENTER_ON = 200
 _WEIGHT_DECAY = 0.05
-_OUTPUT_FRAMES_PER_SECOND = 25
+_OUTPUT_FRAMES_PER_SECOND = 1 / (SUBSAMPLING * FRAME_SECONDS)
 _START_AFRESH = "Use another --exp-dir, or remove this one to start afresh."
 
 

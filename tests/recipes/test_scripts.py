@@ -77,6 +77,7 @@ def test_the_scripts_and_the_commands_have_the_same_defaults(tmp_path):
         assert str(option.default) in (ours, f"{ours}.0"), option.opts
 
 
+@pytest.mark.needs("git")
 def test_an4_from_a_checkout(tmp_path):
     corpus = tmp_path / "an4"
     (corpus / "etc").mkdir(parents=True)
