@@ -1,5 +1,6 @@
 """Import plus fbank."""
 
+import os
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,11 +37,10 @@ def _ours(source: Path) -> Cost:
 
 
 def _lhotse(source: str) -> None:
-    import torch
+    os.environ["OMP_NUM_THREADS"] = "1"  # else its spawned workers fight over the cores
     from lhotse import CutSet, Fbank, LilcomChunkyWriter, fix_manifests
     from lhotse.kaldi import load_kaldi_data_dir
 
-    torch.set_num_threads(1)
     recordings, supervisions, _ = load_kaldi_data_dir(source, RATE, num_jobs=usable_cores())
     cuts = CutSet.from_manifests(*fix_manifests(recordings, supervisions)).trim_to_supervisions(keep_overlapping=False)
     cuts = cuts.to_eager().compute_and_store_features(

@@ -4,7 +4,7 @@
 #   local/setup.sh                     .venv, with the built-in transducer loss
 #   local/setup.sh --k2-wheel URL|PATH .venv, with that k2 build and the torch that it requires
 #   local/setup.sh --k2                .venv-k2, with PyPI's k2 1.23.4 on torch 1.13.1 (x86-64 Linux)
-#   --tests                            add the linters and pytest
+#   --tests                            add what the tests and the benchmarks need
 #
 # PYTHON names the interpreter. pip's own settings choose the index.
 set -euo pipefail
@@ -20,7 +20,7 @@ while (($#)); do
   case $1 in
     --k2) venv=$root/.venv-k2 k2_from_pypi=true versions=(3.11) ;;
     --k2-wheel) (($# > 1)) || die_of_usage "--k2-wheel needs a URL or a path" && k2_wheel=$2 && shift ;;
-    --tests) extras+=,test ;;
+    --tests) extras+=,test,benchmarks ;;
     -h | --help) print_opening_comment && exit 0 ;;
     *) die_of_usage "unknown option $1" ;;
   esac
