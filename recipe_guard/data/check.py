@@ -3,7 +3,6 @@
 It streams, and keeps only the ids, so that millions of cuts fit in memory.
 """
 
-import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,8 +16,6 @@ from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.data.utterance import Utterance
 from recipe_guard.feasibility import length_fault, usual_output_frames
 from recipe_guard.files import Json, write_jsonl
-
-_GROUP = 4000  # transcripts to tokenize at a time
 
 
 @dataclass(frozen=True)
@@ -54,24 +51,14 @@ def _usable_cuts(paths: Sequence[Path], options: CheckOptions, findings: Finding
         findings.tallies.append(tally := Tally(str(path)))
         if not one_set:
             seen.clear()
-        utterances = audit_cuts(path, options.max_overrun)
-        while group := list(itertools.islice(utterances, _GROUP)):
-            for utterance, tokens in zip(group, _tokens(group, options.tokenizer), strict=True):
-                if utterance.cut:
-                    utterance.judge(
-                        _repeated(utterance.id, str(utterance.cut["id"]), seen) or _unfit(utterance, tokens, options)
-                    )
-                tally.add(row := utterance.row("check"))
-                if utterance.verdict:
-                    findings.faults.append(row)
-                if utterance.cut and not utterance.is_rejected:
-                    yield utterance.cut
-
-
-def _tokens(group: list[Utterance], tokenizer: Tokenizer | None) -> Sequence[Sequence[int]]:
-    if tokenizer:
-        return tokenizer.encode([utterance.text for utterance in group])
-    return [range(len(utterance.text.split())) for utterance in group]
+        for utterance in audit_cuts(path, options.max_overrun):
+            if utterance.cut:
+                utterance.judge(_repeated(utterance.id, str(utterance.cut["id"]), seen) or _unfit(utterance, options))
+            tally.add(row := utterance.row("check"))
+            if utterance.verdict:
+                findings.faults.append(row)
+            if utterance.cut and not utterance.is_rejected:
+                yield utterance.cut
 
 
 def _repeated(supervision_id: str, cut_id: str, seen: dict[str, int]) -> Verdict | None:
@@ -84,9 +71,11 @@ def _repeated(supervision_id: str, cut_id: str, seen: dict[str, int]) -> Verdict
     return None
 
 
-def _unfit(utterance: Utterance, tokens: Sequence[int], options: CheckOptions) -> Verdict | None:
+def _unfit(utterance: Utterance, options: CheckOptions) -> Verdict | None:
     if not utterance.text and not options.allow_empty_text:
         return rejected("empty_transcript", "has an empty transcript. Write one, or pass --allow-empty-text true.")
+    text, tokenizer = utterance.text, options.tokenizer
+    tokens = tokenizer.encode([text])[0] if tokenizer else range(len(text.split()))
     frames = num_frames(utterance.seconds)
     if options.limits:
         verdict = options.limits.judge(

@@ -11,8 +11,6 @@ from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import Json, numbered_lines
 
-TEXTS_AT_A_TIME = 20_000
-
 
 @dataclass
 class CutTable:
@@ -55,5 +53,4 @@ class CutTable:
         return str((supervisions[0].get("custom") or {}).get("source", ""))
 
     def tokens(self, tokenizer: Tokenizer) -> Iterator[list[int]]:
-        for start in range(0, len(self), TEXTS_AT_A_TIME):
-            yield from tokenizer.encode([text or "" for text in self.texts[start : start + TEXTS_AT_A_TIME]])
+        return (tokenizer.encode([text or ""])[0] for text in self.texts)

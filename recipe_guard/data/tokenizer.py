@@ -1,6 +1,8 @@
 """A sentencepiece model with icefall's special symbols."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 
 import sentencepiece as spm
@@ -10,7 +12,8 @@ from recipe_guard.feasibility import BLANK_ID
 from recipe_guard.files import digest
 
 SPECIAL_PIECES = ("<blk>", "<sos/eos>", "<unk>")
-_TEXTS_PER_THREAD = 1000
+_WORDS_TO_REMEMBER = 100_000
+_SPACE = "\u2581"
 
 
 class Tokenizer:
@@ -28,6 +31,10 @@ class Tokenizer:
                 "Leave out --bpe-model to have one trained."
             )
         self.unknown_id: int = self._processor.unk_id()
+        # Words repeat, so remembering their tokens is several times faster, where that gives the same result.
+        self._encode_word = lru_cache(_WORDS_TO_REMEMBER)(self._processor.encode)
+        spans_words = any(_SPACE in piece[1:] for piece in self.pieces)
+        self._goes_word_by_word = not spans_words and self._processor.encode("a a") == 2 * self._encode_word("a")
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
@@ -41,9 +48,9 @@ class Tokenizer:
         return len(self.pieces)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        if len(texts) < _TEXTS_PER_THREAD:  # given a list, sentencepiece starts threads
+        if not self._goes_word_by_word:
             return [self._processor.encode(text) for text in texts]
-        return list(self._processor.encode(list(texts), num_threads=min(len(texts) // _TEXTS_PER_THREAD, 8)))
+        return [list(chain.from_iterable(map(self._encode_word, text.split(" ")))) for text in texts]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return " ".join(self._processor.decode(list(tokens)).split())

@@ -1,7 +1,9 @@
+import io
 from collections import Counter
 
 import numpy as np
 import pytest
+import sentencepiece as spm
 import torch
 from builders import RATE, append, cuts, kaldi_dir, ledger, speak, speech_dir, verdicts, wav
 from commands import prepare, run
@@ -33,6 +35,26 @@ def test_every_script_round_trips(vocab_size):
     for text, tokens in zip(SCRIPTS, tokenizer.encode(SCRIPTS), strict=True):
         assert min(tokens) > 2
         assert tokenizer.decode(tokens) == text
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"model_type": "bpe"}, {"split_by_whitespace": False}, {"add_dummy_prefix": False}]
+)
+def test_any_supplied_model_encodes_as_sentencepiece_does(options):
+    texts, model = ["GO LEFT GO LEFT", "STOP a LEFT", "GO LEFT STOP"], io.BytesIO()
+    icefall = {"user_defined_symbols": ["<blk>", "<sos/eos>"], "unk_id": 2, "bos_id": -1, "eos_id": -1}
+    spm.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts * 9),
+        model_writer=model,
+        vocab_size=40,
+        hard_vocab_limit=False,
+        **icefall,
+        **options,
+    )
+    texts += [*SCRIPTS, "", " GO  é é\tLEFT \u200b STOP "]
+    assert Tokenizer(model.getvalue()).encode(texts) == spm.SentencePieceProcessor(model_proto=model.getvalue()).encode(
+        texts
+    )
 
 
 def test_the_vocabulary_shrinks_to_what_the_text_supports(data):
