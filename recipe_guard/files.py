@@ -4,6 +4,7 @@ import errno
 import fcntl
 import gzip
 import hashlib
+import io
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -104,7 +105,8 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     """The lines that are not blank, of a plain or gzipped file."""
     number = 0
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+        # GzipFile's own readline is written in Python, and costs more than the decompression.
+        with io.BufferedReader(gzip.open(path), 1 << 16) if path.suffix == ".gz" else path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 if not line.isspace():
                     yield number, line

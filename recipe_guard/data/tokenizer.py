@@ -1,8 +1,8 @@
 """A sentencepiece model with icefall's special symbols."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-from itertools import chain
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import iadd
 from pathlib import Path
 
 import sentencepiece as spm
@@ -14,6 +14,16 @@ from recipe_guard.files import digest
 SPECIAL_PIECES = ("<blk>", "<sos/eos>", "<unk>")
 _WORDS_TO_REMEMBER = 100_000
 _SPACE = "\u2581"
+
+
+class _TokensByWord(dict[str, list[int]]):
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self._encode = encode
+
+    def __missing__(self, word: str) -> list[int]:
+        if len(self) >= _WORDS_TO_REMEMBER:
+            self.clear()
+        return self.setdefault(word, self._encode(word))
 
 
 class Tokenizer:
@@ -32,7 +42,7 @@ class Tokenizer:
             )
         self.unknown_id: int = self._processor.unk_id()
         # Words repeat, so remembering their tokens is several times faster, where that gives the same result.
-        self._encode_word = lru_cache(_WORDS_TO_REMEMBER)(self._processor.encode)
+        self._encode_word = _TokensByWord(self._processor.encode).__getitem__
         spans_words = any(_SPACE in piece[1:] for piece in self.pieces)
         self._goes_word_by_word = not spans_words and self._processor.encode("a a") == 2 * self._encode_word("a")
 
@@ -50,7 +60,7 @@ class Tokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         if not self._goes_word_by_word:
             return [self._processor.encode(text) for text in texts]
-        return [list(chain.from_iterable(map(self._encode_word, text.split(" ")))) for text in texts]
+        return [reduce(iadd, map(self._encode_word, text.split(" ")), []) for text in texts]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return " ".join(self._processor.decode(list(tokens)).split())
