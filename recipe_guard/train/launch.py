@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,10 +26,10 @@ def is_a_rank() -> bool:
 
 
 def launch(world_size: int, arguments: Sequence[str]) -> None:
-    """Run `recipe-guard ARGUMENTS` on each of `world_size` ranks of this machine, through torchrun."""
-    from torch.distributed import run
+    """Run `recipe-guard ARGUMENTS` on each of `world_size` ranks of this machine, through torchrun's launcher."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     if 0 < torch.cuda.device_count() < world_size:
         raise UsageError(f"--world-size {world_size} needs as many GPUs, and there are {torch.cuda.device_count()}.")
@@ -37,9 +38,15 @@ def launch(world_size: int, arguments: Sequence[str]) -> None:
         port = probe.getsockname()[1]
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // world_size)))
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    place = ["--master_addr=127.0.0.1", f"--master_port={port}", f"--nproc_per_node={world_size}"]
+    # Not through torchrun's own arguments, which torch 1.13 cannot parse on Python 3.11.
+    place: dict[str, Any] = {
+        "rdzv_backend": "static",
+        "rdzv_endpoint": f"127.0.0.1:{port}",
+        "rdzv_configs": {"rank": 0},
+    }
+    config = LaunchConfig(1, 1, world_size, run_id="recipe-guard", max_restarts=0, monitor_interval=0.2, **place)
     try:
-        run.main([*place, "--monitor_interval=0.2", "-m", "recipe_guard", *arguments])
+        elastic_launch(config, sys.executable)("-P", "-m", "recipe_guard", *arguments)
     except SignalException:
         raise RecipeError("Stopped by a signal. Run the same command again to resume.") from None
     except ChildFailedError as error:
