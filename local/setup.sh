@@ -12,6 +12,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source "$root/local/common.sh"
 
 default_torch=torch==2.13.0
+default_triton=triton==3.6.0
 pypi_k2=1.23.4
 pypi_k2_torch=torch==1.13.1
 
@@ -20,7 +21,7 @@ while (($#)); do
   case $1 in
     --k2) venv=$root/.venv-k2 k2_from_pypi=true versions=(3.11) ;;
     --k2-wheel) (($# > 1)) || die_of_usage "--k2-wheel needs a URL or a path" && k2_wheel=$2 && shift ;;
-    --tests) extras+=,test,benchmarks ;;
+    --tests) extras+=,test,benchmarks,dask ;;
     -h | --help) print_opening_comment && exit 0 ;;
     *) die_of_usage "unknown option $1" ;;
   esac
@@ -73,6 +74,9 @@ fi
 torch_version=$(installed torch) || die "$k2_wheel did not bring a torch with it. Is it a k2 wheel?"
 pins+=(--constraint "$root/requirements/torch${torch_version%%.*}.txt")
 (cd "$root" && pip install --quiet "${pins[@]}" --editable ".[$extras]")
+if [[ $extras == *test* && $torch_version == 2.* ]] && ! installed triton >/dev/null; then
+  pip install --quiet "$default_triton" # a CUDA build of torch brings its own; the tests interpret the kernels with it
+fi
 if installed k2 >/dev/null; then
   "$venv/bin/python" -c 'import k2' || die "k2 is installed but does not import beside torch $torch_version."
 fi
