@@ -10,6 +10,7 @@ from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.guard import Guard
 from recipe_guard.guards.memory import largest_that_fits
 from recipe_guard.guards.ranks import Ranks
+from recipe_guard.history import History, Scanned
 from recipe_guard.train.corpus import Split
 
 log = logging.getLogger(__name__)
@@ -18,25 +19,35 @@ log = logging.getLogger(__name__)
 class MemoryScan:
     def __init__(self, guard: Guard, ranks: Ranks, train: Split, headroom_bytes: int) -> None:
         self._guard, self._ranks, self._train, self._headroom_bytes = guard, ranks, train, headroom_bytes
+        self._history = History(guard._record.folder.parent) if ranks.rank == 0 else None
 
     def shrink_to_fit(self, buckets: Buckets) -> Buckets:
         """The largest sizes, up to those given, that leave the headroom free on every rank."""
-        sizes = [self._largest(*worst) for worst in self._worst(buckets)]
+        worst = self._worst(buckets)
+        sizes = [self._largest(*batch) for batch in worst]
         agreed = [min(by_rank) for by_rank in zip(*self._ranks.gather(sizes), strict=True)]
+        self._record(worst, agreed, chosen=True)
         log.info(f"OOM scan: batch sizes {_describe(buckets.bounds, agreed)}.")
         return Buckets(buckets.bounds, tuple(agreed))
 
     def check(self, buckets: Buckets) -> None:
         """Batches that do not fit will be run in pieces, which works but wastes time."""
-        too_big = [worst for worst in self._worst(buckets) if not self._guard.scan([_batch(*worst)])]
+        worst = self._worst(buckets)
+        too_big = {batch: self._largest(*batch) for batch in worst if not self._guard.scan([_batch(*batch)])}
+        self._record(worst, [too_big.get(batch, batch[0]) for batch in worst], chosen=False)
         if not too_big:
             log.info(f"OOM scan: the worst batch of each of the {len(buckets.bounds)} buckets fits.")
             return
-        fitting = min(self._largest(count, seconds, text) * seconds for count, seconds, text in too_big)
+        fitting = min(size * seconds for (_, seconds, _), size in too_big.items())
         log.warning(
             f"OOM scan: batches of {len(too_big)} of the {len(buckets.bounds)} buckets do not fit in memory, and "
             f"will be split. --max-duration {max(int(fitting), 1)} would fit; --max-duration auto is better still."
         )
+
+    def _record(self, worst: list[tuple[int, float, str]], fitting: list[int], chosen: bool) -> None:
+        if self._history:
+            pairs = zip(worst, fitting, strict=True)
+            self._history.scanned((Scanned(seconds, count, size) for (count, seconds, _), size in pairs), chosen)
 
     def _worst(self, buckets: Buckets) -> list[tuple[int, float, str]]:
         train = self._train

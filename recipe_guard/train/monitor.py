@@ -1,18 +1,25 @@
-"""Loss lines in the log, and curves in TensorBoard."""
+"""Loss lines in the log, and curves in the run's history and in TensorBoard."""
 
 import logging
+import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from recipe_guard.feasibility import SUBSAMPLING
 from recipe_guard.guards.results import Result, add_up
+from recipe_guard.history import History
 
 log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, tensorboard_dir: Path | None, first_step: int) -> None:
+    def __init__(self, tensorboard_dir: Path | None, first_step: int, exp_dir: Path | None = None) -> None:
+        """Only rank 0 names folders. The history goes to `exp_dir`, by default the one that holds TensorBoard's."""
         self._recent: list[Result] = []
+        exp_dir = exp_dir or (tensorboard_dir.parent if tensorboard_dir else None)
+        self._history = History(exp_dir) if exp_dir else None
+        if self._history:
+            self._history.started(first_step)
         self._writer: Any = None
         if tensorboard_dir:
             from torch.utils.tensorboard import SummaryWriter
@@ -25,7 +32,7 @@ class Monitor:
     def show_training(self, place: str, step: int, learning_rate: float) -> None:
         total, self._recent = add_up(self._recent), []
         if total.frames:
-            log.info(f"{place}, {self._show('train', total, step)}, lr: {learning_rate:.2e}")
+            log.info(f"{place}, {self._show('train', total, step, learning_rate)}, lr: {learning_rate:.2e}")
             self._plot("train/learning_rate", learning_rate, step)
 
     def show_validation(self, place: str, step: int, total: Result) -> None:
@@ -35,12 +42,18 @@ class Monitor:
             log.info(f"{place}, validation: {self._show('valid', total, step)}")
 
     def close(self) -> None:
+        if self._history:
+            self._history.ended(sys.exception())  # that which is leaving the `with` block, if any
         if self._writer:
             self._writer.close()
 
-    def _show(self, kind: str, total: Result, step: int) -> str:
+    def _show(
+        self, kind: Literal["train", "valid"], total: Result, step: int, learning_rate: float | None = None
+    ) -> str:
         # Per frame of the encoder's output, as icefall reports them.
         per_frame = {name: value * SUBSAMPLING / total.frames for name, value in total.info.items()}
+        if self._history:
+            self._history.losses(kind, step, per_frame, learning_rate)
         for name, value in per_frame.items():
             self._plot(f"{kind}/{name}", value, step)
         losses = ", ".join(f"{name}={value:.4g}" for name, value in per_frame.items())
