@@ -1,0 +1,1 @@
+"""Attaches the guards to an unmodified icefall script. All that this package knows about icefall is in here."""
