@@ -1,0 +1,1 @@
+"""lhotse Shar: a corpus in numbered shards, which are read from front to back."""
