@@ -9,12 +9,18 @@ Shapes: B utterances, T frames, S symbols, C classes, R symbols in the band. A r
 (and also pays for the blank after it). Half-precision inputs are computed in float32.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from recipe_guard.losses.lattice import sum_alignments
+from recipe_guard.losses.lattice import lattice_loss
+from recipe_guard.losses.pruned_arcs import pruned_arcs
+from recipe_guard.losses.simple_arcs import simple_arcs
 
 __all__ = ["do_rnnt_pruning", "get_rnnt_prune_ranges", "rnnt_loss_pruned", "rnnt_loss_smoothed"]
+
+_REDUCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {"none": torch.clone, "mean": torch.mean, "sum": torch.sum}
 
 
 def rnnt_loss_smoothed(
@@ -41,36 +47,19 @@ def rnnt_loss_smoothed(
             f"Expected lm (B, S + 1, C), am (B, T, C) and symbols (B, S), but found {tuple(lm.shape)}, "
             f"{tuple(am.shape)} and {tuple(symbols.shape)}."
         )
+    _check_options(rnnt_type, reduction)
+    following = _checked_symbols(symbols, termination_symbol, classes=am.size(2))
+    boundary = _checked_boundary(boundary, symbols, frames=am.size(1))
     with torch.autocast(am.device.type, enabled=False):
-        dtype = torch.promote_types(am.dtype, torch.float32)
-        tiny = torch.finfo(dtype).tiny
-        # Each joiner is blind to a constant per frame or per symbol, so both sides can be normalised first.
-        am, lm = am.log_softmax(2, dtype=dtype), lm.log_softmax(2, dtype=dtype)
-        am_probs, lm_probs = am.exp(), lm.exp()
-        # Scaled so that each row peaks at 1, which keeps the product of two flat rows away from underflow.
-        am_peak, lm_peak = am.detach().amax(2, keepdim=True), lm.detach().amax(2, keepdim=True)
-        peaks = lm_peak + am_peak.transpose(1, 2)
-        joint_norm = (torch.bmm(lm_probs / lm_peak.exp(), (am_probs / am_peak.exp()).transpose(1, 2)) + tiny).log()
-
-        symbols = symbols.long()
-        am_emit = am.gather(2, symbols.unsqueeze(1).expand(-1, am.size(1), -1)).transpose(1, 2)
-        lm_emit = lm[:, :-1].gather(2, symbols.unsqueeze(2))
-        am_blank, lm_blank = am[:, None, :, termination_symbol], lm[:, :, termination_symbol, None]
-
-        joint_scale = 1.0 - lm_only_scale - am_only_scale
-        am_scale, lm_scale = joint_scale + am_only_scale, joint_scale + lm_only_scale
-        norm = joint_scale * (joint_norm + peaks)
-        emit = am_scale * am_emit + lm_scale * lm_emit - norm[:, :-1]
-        blank = am_scale * am_blank + lm_scale * lm_blank - norm
-        if am_only_scale:  # `am` alone means `am` with the batch's average `lm`
-            unigram = lm_probs.mean(dim=(0, 1)) + tiny
-            am_only_norm = (am_probs @ unigram).log().unsqueeze(1)
-            emit = emit + am_only_scale * (unigram[symbols].log().unsqueeze(2) - am_only_norm)
-            blank = blank + am_only_scale * (unigram[termination_symbol].log() - am_only_norm)
-        loss, emit_share, blank_share = _loss(emit, blank, boundary, rnnt_type, delay_penalty, reduction)
+        emit, blank = simple_arcs(lm, am, following, termination_symbol % am.size(2), lm_only_scale, am_only_scale)
+        starts = boundary.new_zeros(am.shape[:2])
+        losses, emit_share, blank_share = lattice_loss(emit, blank, starts, boundary, rnnt_type, delay_penalty)
+    loss = _REDUCTIONS[reduction](losses)
+    if not return_grad:
+        return loss
     if rnnt_type == "regular":  # k2 has a column for emitting after the last frame, which no path does
-        emit_share = torch.nn.functional.pad(emit_share, (0, 1))
-    return (loss, (emit_share, blank_share)) if return_grad else loss
+        emit_share = torch.nn.functional.pad(emit_share, (0, 0, 0, 1))
+    return loss, (emit_share.mT[:, :-1].contiguous(), blank_share.mT.contiguous())
 
 
 @torch.no_grad()
@@ -107,8 +96,10 @@ def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Ten
     batch, frames, width = ranges.shape
     if am.shape[:2] != (batch, frames) or lm.size(0) != batch:
         raise ValueError(f"am {tuple(am.shape)} and lm {tuple(lm.shape)} do not fit ranges {tuple(ranges.shape)}.")
-    positions = ranges.reshape(batch, frames * width, 1).expand(-1, -1, lm.size(2))
-    return am.unsqueeze(2).expand(-1, -1, width, -1), lm.gather(1, positions).view(batch, frames, width, -1)
+    # Whole rows are looked up, which is several times faster than a gather of single numbers, in both directions.
+    row_numbers = torch.arange(batch * lm.size(1), device=lm.device).view(batch, -1)
+    rows = row_numbers.gather(1, ranges.flatten(1)).view_as(ranges)
+    return am.unsqueeze(2).expand(-1, -1, width, -1), torch.nn.functional.embedding(rows, lm.flatten(0, 1))
 
 
 def rnnt_loss_pruned(
@@ -130,38 +121,49 @@ def rnnt_loss_pruned(
             f"Expected logits (B, T, R, C), ranges (B, T, R) and symbols (B, S), but found {tuple(logits.shape)}, "
             f"{tuple(ranges.shape)} and {tuple(symbols.shape)}."
         )
-    batch, frames, _ = ranges.shape
+    _check_options(rnnt_type, reduction)
+    following = _checked_symbols(symbols, termination_symbol, classes=logits.size(3))
+    boundary = _checked_boundary(boundary, symbols, frames=logits.size(1))
     with torch.autocast(logits.device.type, enabled=False):
-        log_probs = logits.log_softmax(3, dtype=torch.promote_types(logits.dtype, torch.float32))
-        following = torch.nn.functional.pad(symbols.long(), (0, 1), value=termination_symbol)
-        following = following.gather(1, ranges.reshape(batch, -1)).view_as(ranges)
-        arcs = log_probs.gather(3, torch.stack([following, torch.full_like(following, termination_symbol)], 3))
-        grid = arcs.new_full((batch, frames, symbols.size(1) + 1, 2), float("-inf"))
-        emit, blank = grid.scatter(2, ranges.unsqueeze(3).expand_as(arcs), arcs).permute(3, 0, 2, 1)
-        return _loss(emit[:, :-1], blank, boundary, rnnt_type, delay_penalty, reduction)[0]
+        in_band = following.gather(1, ranges.flatten(1)).view_as(ranges)
+        emit, blank = pruned_arcs(logits, in_band, termination_symbol % logits.size(3))
+        losses, _, _ = lattice_loss(emit, blank, ranges[:, :, 0].long(), boundary, rnnt_type, delay_penalty)
+    return _REDUCTIONS[reduction](losses)
 
 
 def _least_from_here_on(values: Tensor) -> Tensor:
     return values.flip(1).cummin(1).values.flip(1)
 
 
-def _loss(
-    emit: Tensor, blank: Tensor, boundary: Tensor | None, rnnt_type: str, delay_penalty: float, reduction: str | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def _check_options(rnnt_type: str, reduction: str | None) -> None:
     if rnnt_type not in ("regular", "modified", "constrained"):
         raise ValueError(f"rnnt_type is {rnnt_type!r}; it must be 'regular', 'modified' or 'constrained'.")
-    if reduction not in ("none", "mean", "sum"):
+    if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction is {reduction!r}; it must be 'none', 'mean' or 'sum'.")
-    batch, length, frames = emit.shape
+
+
+# The kernels index memory by these two without looking. On a GPU, one bad index would end the process.
+
+
+def _checked_symbols(symbols: Tensor, blank_id: int, classes: int) -> Tensor:
+    """The symbol that follows each of the S + 1 positions: blank, for the last."""
+    if not -classes <= blank_id < classes:
+        raise ValueError(f"termination_symbol is {blank_id}, but there are {classes} classes.")
+    following = torch.nn.functional.pad(symbols.long(), (0, 1), value=blank_id % classes)
+    least, greatest = torch.stack(following.aminmax()).tolist()
+    if least < 0 or greatest >= classes:
+        raise ValueError(f"symbols holds {least if least < 0 else greatest}, but the classes are 0 to {classes - 1}.")
+    return following
+
+
+def _checked_boundary(boundary: Tensor | None, symbols: Tensor, frames: int) -> Tensor:
+    batch, length = symbols.shape
     if boundary is None:
-        boundary = torch.tensor([[0, 0, length, frames]] * batch, device=emit.device)
-    elif boundary.shape != (batch, 4):
+        return torch.tensor([[0, 0, length, frames]] * batch, device=symbols.device)
+    if boundary.shape != (batch, 4):
         raise ValueError(f"boundary is {tuple(boundary.shape)}; it must be ({batch}, 4).")
-    if rnnt_type == "constrained":
-        emit = emit + blank[:, 1:]
-    if delay_penalty > 0:
-        earliness = (boundary[:, 3].view(-1, 1, 1) - 1) / 2 - torch.arange(frames, device=emit.device)
-        emit = emit + delay_penalty * earliness.to(emit.dtype)
-    total, emit_share, blank_share = sum_alignments(emit, blank, boundary.long(), rnnt_type != "regular")
-    loss = -total if reduction == "none" else -total.sum() if reduction == "sum" else -total.mean()
-    return loss, emit_share, blank_share
+    for index, row in enumerate(boundary.tolist()):
+        first_s, first_t, last_s, last_t = row
+        if not (0 <= first_s <= last_s <= length and 0 <= first_t <= last_t <= frames):
+            raise ValueError(f"boundary[{index}] is {row}, which is not within {length} symbols and {frames} frames.")
+    return boundary.to(symbols.device, torch.int64)

@@ -69,6 +69,13 @@ def test_both_losses_are_the_sum_over_alignments(seed, rnnt_type):
         assert_same_loss_and_gradients(ours, expected, (am, lm), 1e-9)
 
 
+@pytest.mark.parametrize(("lm_only_scale", "am_only_scale"), [(0.25, 0.0), (0.0, 0.2), (0.25, 0.2)])
+def test_the_smoothed_gradient_is_the_slope_of_the_loss(lm_only_scale, am_only_scale):
+    am, lm, symbols, boundary = ragged_case(3, most_frames=4, most_symbols=3, classes=3, dtype=torch.float64)
+    options = (symbols, 0, lm_only_scale, am_only_scale, boundary)
+    assert torch.autograd.gradcheck(lambda lm, am: builtin.rnnt_loss_smoothed(lm, am, *options), (lm, am))
+
+
 @pytest.mark.k2
 @pytest.mark.parametrize("seed", range(36))
 def test_values_and_gradients_match_k2(seed):
@@ -137,6 +144,13 @@ def test_half_precision_is_computed_in_float32(device):
     assert_near(loss.cpu(), whole_loss(am.float(), lm.float(), symbols, boundary), 5e-3)
 
 
+def test_no_second_copy_of_the_logits_is_kept():
+    logits, kept = torch.randn(2, 6, 3, 50).bfloat16().requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        builtin.rnnt_loss_pruned(logits, torch.ones(2, 2), torch.arange(3).expand(2, 6, 3), 0)
+    assert [tensor.data_ptr() for tensor in kept if tensor.numel() >= logits.numel()] == [logits.data_ptr()]
+
+
 def test_a_nan_input_is_not_hidden():
     am, lm, symbols, boundary = ragged_case(1)
     am.data[0, 0] = float("nan")
@@ -151,3 +165,22 @@ def test_bad_arguments_are_refused():
         builtin.rnnt_loss_smoothed(lm, am, symbols, 0, boundary=boundary, reduction="max")
     with pytest.raises(NotImplementedError, match="use_hat_loss"):
         builtin.rnnt_loss_pruned(am, symbols, boundary, 0, use_hat_loss=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"symbols": torch.tensor([[1, 5]])}, "symbols holds 5"),
+        ({"symbols": torch.tensor([[1, -1]])}, "symbols holds -1"),
+        ({"termination_symbol": 5}, "termination_symbol is 5"),
+        ({"boundary": torch.tensor([[0, 0, 3, 4]])}, "not within 2 symbols and 4 frames"),
+        ({"boundary": torch.tensor([[0, 0, 2, 5]])}, "not within"),
+        ({"boundary": torch.tensor([[0, 0, 2, -1]])}, "not within"),
+    ],
+)
+def test_indices_out_of_range_never_reach_a_kernel(change, complaint):
+    common = {"symbols": torch.tensor([[1, 2]]), "termination_symbol": 0} | change
+    with pytest.raises(ValueError, match=complaint):
+        builtin.rnnt_loss_smoothed(torch.zeros(1, 3, 5), torch.zeros(1, 4, 5), **common)
+    with pytest.raises(ValueError, match=complaint):
+        builtin.rnnt_loss_pruned(torch.zeros(1, 4, 3, 5), ranges=torch.arange(3).expand(1, 4, 3), **common)
