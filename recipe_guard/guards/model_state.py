@@ -44,17 +44,32 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def undisturbed(model: nn.Module, training: bool) -> Iterator[None]:
-    """Afterwards the model's mode, buffers and gradients and every random stream are as they were."""
-    device = device_of(model)
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    buffers, python_state, numpy_state = Buffers(Buffers.owners(model)), random.getstate(), np.random.get_state()
+def same_random_streams(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with in_mode(model, training), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def undisturbed(model: nn.Module, training: bool) -> Iterator[None]:
+    """Afterwards the model's attributes, buffers and gradients and every random stream are as they were."""
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    buffers = Buffers(Buffers.owners(model))
+    # Zipformer's modules keep counters, probabilities and caches as plain attributes, and change them as they run.
+    attributes = [
+        (vars(module), {name: value for name, value in vars(module).items() if isinstance(value, int | float | Tensor)})
+        for module in model.modules()
+    ]
+    try:
+        with in_mode(model, training), same_random_streams(device_of(model)):
+            yield
+    finally:
+        for current, earlier in attributes:
+            current.update(earlier)
         buffers.restore()
         for parameter, gradient in gradients:
             parameter.grad = gradient

@@ -3,7 +3,7 @@
 import math
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -87,7 +87,8 @@ class Passes:
             loss, own_info = (result, {}) if isinstance(result, Tensor) else result
             loss = loss.sum()
             if scale is not None:
-                (loss * scale).backward()
+                with _outside_autocast(loss.device):  # the caller may have entered it around the whole step
+                    (loss * scale).backward()
         for name, value in own_info.items():
             info[name] = info.get(name, 0) + (value.detach() if isinstance(value, Tensor) else value)
         return loss.detach().float()
@@ -112,6 +113,10 @@ class Passes:
     def _drop_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+
+def _outside_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if device.type in ("cpu", "cuda") else nullcontext()
 
 
 def _norm(tensors: list[Tensor], like: Tensor) -> Tensor:

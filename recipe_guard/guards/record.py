@@ -33,6 +33,11 @@ class Counts:
     overflows: int = 0
     splits: int = 0
 
+    def add_update(self, used: Amount) -> None:
+        self.updates += 1
+        self.utterances += used.utterances
+        self.seconds += used.seconds
+
 
 @dataclass
 class Record:
@@ -76,6 +81,15 @@ class Record:
             path = self.save(batch, faults) if in_batch else None
             for fault in new:
                 self.event(fault.code, action, str(fault), [fault.id], split=split, batch=path)
+
+    def expect(self, split: str, total: Amount, left_out: Sequence[Fault]) -> bool:
+        """Take a split's size, and what no batch will hold. Returns whether that adds to the budget's burden."""
+        self.expected[split] = total
+        if self.rank == 0:
+            self.report(split, left_out, "filtered")
+        has_news = any(not fault.requested and fault.id not in self.rejected[split] for fault in left_out)
+        self.reject(split, left_out)
+        return has_news
 
     def reject(self, split: str, faults: Iterable[Fault], recovered: Iterable[str] = ()) -> None:
         for name in recovered:  # its file was repaired, or came back
