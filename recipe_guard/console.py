@@ -44,6 +44,13 @@ def log_to_file(folder: Path, name: str) -> None:
     _add_handler(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
 
 
+def share_log_files() -> None:
+    """Write also to the files that another program's logging has opened."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.FileHandler):
+            _package_log.addHandler(handler)
+
+
 def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Iterator[T]:
     if sys.stderr.isatty() and _package_log.isEnabledFor(logging.INFO):
         yield from tqdm(items, desc=title, total=total, initial=done, leave=False, dynamic_ncols=True)

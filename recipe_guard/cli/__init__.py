@@ -2,11 +2,13 @@
 
 import errno
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import click
 
 from recipe_guard import __version__
-from recipe_guard.cli import audit, decoding, preparation, training
+from recipe_guard.cli import audit, decoding, plugin, preparation, training
 from recipe_guard.console import log_to_console
 from recipe_guard.errors import RecipeError
 
@@ -17,7 +19,7 @@ def cli() -> None:
     """Prepare data, train a speech recogniser and score it, with every utterance accounted for."""
 
 
-for _module in (preparation, training, decoding, audit):
+for _module in (preparation, training, decoding, plugin, audit):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 
@@ -26,8 +28,15 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):  # transcripts come in any script, whatever the locale
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     log_to_console()
-    try:
+    with exiting_on_errors():
         cli(prog_name="recipe-guard")
+
+
+@contextmanager
+def exiting_on_errors() -> Iterator[None]:
+    """What the user can mend gets a message and an exit code. Only a bug gets a traceback."""
+    try:
+        yield
     except RecipeError as error:
         _fail(str(error), error.exit_code)
     except OSError as error:

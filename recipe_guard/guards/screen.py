@@ -9,6 +9,7 @@ from recipe_guard.feasibility import length_fault
 from recipe_guard.guards import batch as batches
 from recipe_guard.guards.batch import Batch, Fault
 
+NO_TRANSCRIPT = "no_transcript", "has a supervision without text. Add it, or remove the cut."
 _COLUMNS = ("text", "num_frames", "sequence_idx", "start_frame")
 
 
@@ -39,12 +40,12 @@ class Screen:
 
         owners = batches.owners(batch)
         per_row = Counter(owners)
-        reasons = {row: _pairing_fault(per_row[row]) for row in rows if per_row[row] != 1}
+        reasons = {row: pairing_fault(per_row[row]) for row in rows if per_row[row] != 1}
         paired = {row: index for index, row in enumerate(owners) if row in rows and row not in reasons}
         texts, lengths = supervisions["text"], batches.as_list(supervisions["num_frames"])
         for row, index in list(paired.items()):
             if not isinstance(texts[index], str):
-                reasons[row] = "no_transcript", "has a supervision without text. Add it, or remove the cut."
+                reasons[row] = NO_TRANSCRIPT
                 del paired[row]
 
         # A sum is finite only if all its terms are, and takes a fortieth of the time of looking at each.
@@ -75,7 +76,7 @@ class Screen:
         return length_fault(frames, self.output_frames(frames), tokens, self.heads)
 
 
-def _pairing_fault(count: int) -> tuple[str, str]:
+def pairing_fault(count: int) -> tuple[str, str]:
     if count == 0:
         return "no_supervision", "has no supervision, and so no transcript. Remove the cut."
     return ("several_supervisions", f"has {count} supervisions, not 1. Split it with `recipe-guard check --fix`.")

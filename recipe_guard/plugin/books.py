@@ -1,0 +1,57 @@
+"""The records of a guarded training run, which lie beside the script's checkpoints."""
+
+import logging
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from recipe_guard.files import read_json, write_json
+from recipe_guard.guards.policy import Policy
+from recipe_guard.guards.ranks import Ranks
+from recipe_guard.guards.record import Record
+from recipe_guard.history import History
+
+log = logging.getLogger(__name__)
+
+
+class Books:
+    """Opened on first use: only then has the script joined its process group and loaded its checkpoint."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.params: dict[str, Any] = {}  # the script's own, which it keeps changing
+        self.history: History | None = None  # on rank 0
+
+    @property
+    def is_open(self) -> bool:
+        return "record" in vars(self)
+
+    @cached_property
+    def ranks(self) -> Ranks:
+        return Ranks()
+
+    @cached_property
+    def record(self) -> Record:
+        exp_dir, steps_done = Path(self.params["exp_dir"]), self.params.get("batch_idx_train", 0)
+        record = Record(exp_dir / "guard", self.ranks.rank, int(self.policy.max_saved_mb * 1e6))
+        if self.ranks.rank == 0:
+            self.history = History(exp_dir)
+            self.history.started(steps_done + 1)
+            if not steps_done and record.folder.exists():
+                _set_aside(record.folder)
+        self.ranks.gather(None)  # no rank writes before that
+        if (state := record.folder / "state.json").exists():
+            record.load_state_dict(read_json(state))
+        return record
+
+    def save(self) -> None:
+        """icefall's checkpoints stay as they are, so what has been reported is kept apart from them."""
+        if self.is_open and self.ranks.rank == 0:
+            write_json(self.record.folder / "state.json", self.record.state_dict())
+
+
+def _set_aside(folder: Path) -> None:
+    earlier = folder.with_name(f"{folder.name}-{time.strftime('%Y-%m-%d-%H-%M-%S')}")
+    log.info(f"Training starts anew, so the earlier run's {folder} is now {earlier}.")
+    folder.rename(earlier)

@@ -1,0 +1,106 @@
+"""`recipe-guard exec`: running a script with the guards attached, in this process and in each rank that it spawns."""
+
+import functools
+import logging
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.multiprocessing import ProcessExitedException
+
+from recipe_guard import forbid_lazy_indexing
+from recipe_guard.cli import exiting_on_errors
+from recipe_guard.console import log_to_console, share_log_files
+from recipe_guard.errors import RecipeError, UsageError
+from recipe_guard.plugin import lexicon
+from recipe_guard.plugin.checklist import Checklist
+from recipe_guard.plugin.decoding import Decoding
+from recipe_guard.plugin.options import ExecOptions
+from recipe_guard.plugin.script import Arguments, Script, prepare_process, top_level_names
+from recipe_guard.plugin.training import Training
+
+log = logging.getLogger(__name__)
+
+_NEEDED = {
+    Training: {"main", "run", "get_params", "compute_loss", "train_one_epoch"},
+    Decoding: {"main", "get_params", "decode_dataset"},
+}
+
+
+def dry_run(options: ExecOptions) -> Checklist:
+    if not (kind := _kind_of(options)):
+        raise RecipeError(_nothing_attaches(options))
+    return _attach(kind, options)[2]
+
+
+def execute(options: ExecOptions, arguments: Sequence[str]) -> None:
+    sys.argv = [str(options.script), *arguments]
+    kind = _kind_of(options)
+    if not kind:
+        _run_unguarded(options)
+        return
+    script, guards, _ = _attach(kind, options)
+    if isinstance(guards, Training):
+        # The script hands `run` to torch.multiprocessing, which pickles it for each rank.
+        vars(script.module)["run"] = functools.partial(_run_rank, options)
+    try:
+        script.module.main()
+    except ProcessExitedException as error:
+        if error.exit_code < 0:
+            raise RecipeError(f"Rank {error.error_index} was killed by {error.signal_name}.") from None
+        raise SystemExit(error.exit_code) from None  # the rank has said why
+    if isinstance(guards, Decoding):
+        guards.finish()
+
+
+def _run_rank(options: ExecOptions, rank: int, world_size: int, args: Any) -> None:
+    if not logging.getLogger("recipe_guard").handlers:  # a new process
+        log_to_console()
+    with exiting_on_errors():
+        _attach(Training, options)[1].run(rank, world_size, args)
+
+
+@functools.cache
+def _attach(kind: Callable[..., Any], options: ExecOptions) -> tuple[Script, Any, Checklist]:
+    script = Script(options.script, options.backend)
+    checklist = Checklist(f"Guards for {options.script}, with {script.k2}:")
+    guards = kind(script, options, checklist)
+    forbid_lazy_indexing()
+    lexicon.do_without_graphs(script)
+
+    def announce(setup_logger: Callable[..., Any], arguments: Arguments) -> None:
+        setup_logger(**arguments)
+        share_log_files()
+        log.log(logging.WARNING if checklist.missing else logging.INFO, checklist)
+
+    if not script.around("setup_logger", announce):
+        log.info(checklist)
+    return script, guards, checklist
+
+
+def _kind_of(options: ExecOptions) -> type | None:
+    names = top_level_names(options.script)
+    kind = next((kind for kind, needed in _NEEDED.items() if needed <= names), None)
+    given = {"--train-cuts": options.train_cuts, "--limits": options.limits}
+    unusable = {"--test-cuts": options.test_cuts} if kind is Training else given
+    if kind is None:
+        unusable |= {"--dev-cuts": options.dev_cuts, "--test-cuts": options.test_cuts}
+    if flag := next((flag for flag, value in unusable.items() if value), None):
+        what = f"a {kind.__name__.lower()} script" if kind else "neither a training nor a decoding script"
+        raise UsageError(f"{flag} would have no effect: {options.script} is {what}.")
+    return kind
+
+
+def _nothing_attaches(options: ExecOptions) -> str:
+    names = top_level_names(options.script)
+    lacks = [f"for {kind.__name__.lower()} it lacks {', '.join(sorted(_NEEDED[kind] - names))}" for kind in _NEEDED]
+    return f"No guard attaches to {options.script}: {'; '.join(lacks)}."
+
+
+def _run_unguarded(options: ExecOptions) -> None:
+    """Such as export.py, which may still want the stand-in for k2."""
+    k2 = prepare_process(options.script, options.backend)
+    forbid_lazy_indexing()
+    log.warning(f"{_nothing_attaches(options)} Running it as it is, with {k2}.")
+    runpy.run_path(str(options.script), run_name="__main__")

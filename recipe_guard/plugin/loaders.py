@@ -1,0 +1,134 @@
+"""A training script's data loaders: tried out before they are built, and proof against a cut that does not load."""
+
+import logging
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from recipe_guard.budget import Amount
+from recipe_guard.console import plural
+from recipe_guard.errors import RecipeError, TrainingStopped, UsageError
+from recipe_guard.guards.batch import Batch
+from recipe_guard.guards.dataset import GuardedDataset
+from recipe_guard.plugin.admission import Admission
+from recipe_guard.plugin.books import Books
+from recipe_guard.plugin.manifests import source_of
+from recipe_guard.plugin.rehearsal import Rehearsal, holder_of, rehearse
+from recipe_guard.plugin.script import Arguments, Script, hooked
+
+log = logging.getLogger(__name__)
+
+_ENOUGH_OF_AN_EPOCH = 0.8  # of the utterances; `drop_last` costs each bucket its last batch
+_FEW_BATCHES = 10
+_PADDING_COPY = re.compile(r"_dup\d+$")  # lhotse fills the ranks' last batches with these
+
+
+class ScriptDataset(GuardedDataset):
+    def __getitem__(self, cuts: Any) -> Batch:
+        batch = super().__getitem__(cuts)
+        if "inputs" not in batch:  # the script looks at these before any guard sees the batch
+            return batch | {"supervisions": {"text": [], "cut": list(cuts)}}
+        if "cut_ids" in batch:
+            sources = {cut.id: source_of(cut) for cut in cuts}
+            batch["sources"] = [sources.get(name, "") for name in batch["cut_ids"]]
+            batch["cut_ids"] = [_PADDING_COPY.sub("", name) for name in batch["cut_ids"]]
+        return batch
+
+
+def guard_dataset(loader: Any) -> None:
+    holder = holder_of(loader)
+    vars(holder)["dataset"] = ScriptDataset(holder.dataset)  # a DataLoader refuses the assignment
+
+
+def intercept_loaders(script: Script, hook: Callable[[str, Callable[..., Any], Arguments], Any]) -> bool:
+    """Have each `*dataloaders` method go through `hook(its name, ...)`. Returns whether there are any."""
+    methods = script.methods("dataloaders")
+    for owner, name in methods:
+        setattr(owner, name, hooked(vars(owner)[name], partial(hook, name)))
+    return bool(methods)
+
+
+def refuse_concatenation(args: Any) -> None:
+    if getattr(args, "concatenate_cuts", False):
+        raise UsageError(
+            "--concatenate-cuts joins utterances into one row of a batch, where none can be told from another. "
+            "Pass --concatenate-cuts false."
+        )
+
+
+class TrainingLoaders:
+    def __init__(self, books: Books, admission: Admission, has_own_data: bool) -> None:
+        self._books, self._admission, self._has_own_data = books, admission, has_own_data
+        self.train_rehearsals: list[Rehearsal] = []
+
+    def build(self, method: str, build: Callable[..., Any], arguments: Arguments) -> Any:
+        split, args = "train" if method.startswith("train") else "dev", getattr(arguments["self"], "args", None)
+        refuse_concatenation(args)
+        if split == "train" and self._has_own_data:
+            _do_without_musan(args)
+        from_the_start = {name: None if name == "sampler_state_dict" else value for name, value in arguments.items()}
+        trial = partial(rehearse, partial(build, **from_the_start))
+        if rehearsal := trial():
+            self._account_for(split, rehearsal.offered)
+            if split == "train":
+                self.train_rehearsals.append(self._fill_the_epoch(rehearsal, trial, args))
+        else:
+            log.warning(f"{split}: the loader has no lhotse sampler, so it gets neither a dry run nor an OOM scan.")
+        loader = build(**arguments)
+        if rehearsal:
+            guard_dataset(loader)
+        self._admission.take_faults()  # the same ones again
+        return loader
+
+    def _account_for(self, split: str, offered: Amount) -> None:
+        record, faults = self._books.record, self._admission.take_faults()
+        total = record.expected.get(split, Amount())  # a script may have several loaders for a split
+        total.add(offered.seconds + sum(fault.seconds for fault in faults), offered.utterances + len(faults))
+        has_news = record.expect(split, total, faults)
+        if has_news and (reason := record.reason_to_stop(split, self._books.policy.max_rejected)):
+            if self._books.ranks.rank == 0:
+                record.event("budget", "stopped", reason)
+            raise TrainingStopped(reason)
+        if not offered.utterances:
+            raise RecipeError(f"{split}: no cut is left to use, of {len(faults):,}. {record.folder} says why.")
+        log.info(f"{split}: using {offered} of {offered.utterances + len(faults):,}.")
+
+    def _fill_the_epoch(self, rehearsal: Rehearsal, trial: Callable[[], Rehearsal | None], args: Any) -> Rehearsal:
+        """With few cuts for each bucket, `drop_last` throws most of an epoch away, or all of it."""
+        total, changes = rehearsal.offered.utterances, {}
+        at_first = batched = sum(self._books.ranks.gather(rehearsal.batched))
+        while batched < _ENOUGH_OF_AN_EPOCH * total and (change := _next_remedy(args)):
+            changes |= change
+            vars(args).update(change)
+            rehearsal = trial() or rehearsal
+            batched = sum(self._books.ranks.gather(rehearsal.batched))
+        if changes:
+            flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
+            log.warning(
+                f"Sampler dry run: an epoch would have held {at_first:,} of {plural(total, 'utterance')}. "
+                f"Using {flags}, with which it holds {batched:,}."
+            )
+        if not rehearsal.batches:
+            raise RecipeError("Sampler dry run: an epoch holds no batch. Lower --max-duration.")
+        batches = f"Sampler dry run: an epoch has {plural(rehearsal.batches, 'batch')}"
+        if rehearsal.batches < _FEW_BATCHES:
+            log.warning(f"{batches}, too few to learn much from. Lower --max-duration.")
+        else:
+            log.info(f"{batches}, with {batched:,} of {plural(total, 'utterance')}.")
+        return rehearsal
+
+
+def _next_remedy(args: Any) -> dict[str, Any]:
+    if getattr(args, "num_buckets", 0) > 2 and getattr(args, "bucketing_sampler", True):
+        return {"num_buckets": max(args.num_buckets // 2, 2)}
+    return {"drop_last": False} if getattr(args, "drop_last", False) else {}
+
+
+def _do_without_musan(args: Any) -> None:
+    if getattr(args, "enable_musan", False):
+        manifest = Path(getattr(args, "manifest_dir", ""), "musan_cuts.jsonl.gz")
+        if not manifest.exists():
+            log.info(f"MUSAN is off, because there is no {manifest}.")
+            args.enable_musan = False

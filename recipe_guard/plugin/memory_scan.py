@@ -1,0 +1,53 @@
+"""The OOM scan for an icefall script, which names a `--max-duration` that fits."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from recipe_guard.console import plural
+from recipe_guard.feasibility import FRAME_SECONDS
+from recipe_guard.guards import batch as batches
+from recipe_guard.guards import memory
+from recipe_guard.guards.batch import Batch
+from recipe_guard.guards.examiner import Examiner
+from recipe_guard.guards.model_state import device_of, same_random_streams
+from recipe_guard.history import Scanned
+from recipe_guard.plugin.loaders import ScriptDataset
+from recipe_guard.plugin.rehearsal import Rehearsal
+
+log = logging.getLogger(__name__)
+
+
+def scan_memory(
+    examiner: Examiner, optimizer: torch.optim.Optimizer, rehearsals: Sequence[Rehearsal], headroom_bytes: int
+) -> list[Scanned]:
+    """Changes nothing in the model. Batches that do not fit will be run in pieces."""
+
+    def scanned(batch: Batch) -> Scanned:
+        def fits(count: int) -> bool:
+            return memory.fits(examiner.passes, optimizer, batches.select(batch, range(count)), headroom_bytes)
+
+        count = batches.size(batch)
+        fitting = count if examiner.scan(optimizer, [batch]) else memory.largest_that_fits(fits, count)
+        return Scanned(batch["inputs"].size(1) * FRAME_SECONDS, count, fitting)
+
+    with same_random_streams(device_of(examiner.passes.model)):
+        results = [scanned(batch) for batch in _worst_batches(examiner, rehearsals)]
+    tried = f"the {plural(len(results), 'largest batch')} of an epoch"
+    if too_big := [result for result in results if result.fitting != result.utterances]:
+        seconds = min((result.fitting or 1) * result.seconds for result in too_big)
+        log.warning(
+            f"OOM scan: of {tried}, {len(too_big)} did not fit in memory. Such batches will be split, which wastes "
+            f"time. --max-duration {max(int(seconds), 1)} would fit."
+        )
+    elif results:
+        log.info(f"OOM scan: {tried} fit in memory.")
+    return results
+
+
+def _worst_batches(examiner: Examiner, rehearsals: Sequence[Rehearsal]) -> Iterator[Batch]:
+    for rehearsal in rehearsals:
+        for cuts in rehearsal.worst:
+            if sound := examiner.screened(ScriptDataset(rehearsal.dataset)[cuts])[0]:
+                yield sound

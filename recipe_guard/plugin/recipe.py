@@ -1,0 +1,165 @@
+"""From prepared data to an icefall recipe's command lines, for `run.sh --icefall-recipe`."""
+
+import ast
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.ledger import read_ledger
+from recipe_guard.errors import RecipeError, UsageError, first_line
+from recipe_guard.files import write_bytes
+from recipe_guard.plugin.script import parse
+
+log = logging.getLogger(__name__)
+
+_BATCHES_IN_AN_EPOCH = 50  # at the least, when the batch size is ours to choose
+_USUAL_MAX_DURATION = 200
+_CHOSEN_AT_DECODING = ("--chunk-size", "--left-context-frames")  # a causal model trains on a list of each
+_TRAINED_IN = ("--context-size", "--num-decoder-layers")  # model flags that scripts declare apart from the rest
+
+
+class Recipe:
+    """A folder such as egs/librispeech/ASR/zipformer. Each command is the arguments of `recipe-guard exec`."""
+
+    def __init__(self, folder: Path, data: DataDir, exp_dir: Path) -> None:
+        self._folder, self._data, self._exp_dir = folder, data, exp_dir
+        self._train_script = self._script("train.py")
+
+    def training(self, settings: Mapping[str, Any], flags: Sequence[str]) -> list[str]:
+        """`settings` are run.sh's, by icefall's flag. The user's `flags` come last, and so win."""
+        data = self._data
+        if "dev" not in data.splits():
+            raise UsageError(f"icefall's recipes need a dev set, and {data.root} has none. Name one with --dev.")
+        self._claim_exp_dir()
+        known = self._flags_of(self._train_script)
+        if unknown := [flag for flag, value in settings.items() if value is not None and flag not in known]:
+            raise UsageError(f"{self._train_script} has no {unknown[0]}.")
+        train_cuts = [data.prepared(data.cuts("train")), *filter(Path.exists, [data.perturbed_cuts])]
+        ours = {"--train-cuts": train_cuts, "--dev-cuts": data.cuts("dev"), "--limits": data.prepared(data.limits)}
+        its = self._places() | {"--max-duration": self._max_duration()} | self._resumption(known)
+        its |= {flag: value for flag, value in settings.items() if value is not None}
+        return [*_spell(ours), str(self._train_script), *_spell(its, known), *flags]
+
+    def decodings(
+        self, split: str, methods: Sequence[str], settings: Mapping[str, Any], flags: Sequence[str]
+    ) -> Iterator[list[str]]:
+        epoch = settings.get("--epoch")
+        epoch = self._last_epoch() if epoch is None else epoch
+        if epoch is None:
+            raise RecipeError(f"{self._exp_dir} has no epoch-N.pt. Train first.")
+        trained = _load(self._exp_dir / f"epoch-{epoch}.pt")
+        self._check_tokenizer()
+        for method in methods or self._default_methods(trained):
+            has_own_script = method.startswith("ctc") and (self._folder / "ctc_decode.py").is_file()
+            script = self._script("ctc_decode.py" if has_own_script else "decode.py")
+            its = self._places() | self._model_flags(trained) | {"--avg": 1, "--use-averaged-model": False}
+            its |= {"--decoding-method": method, "--method": method, "--max-duration": self._max_duration()}
+            its |= {flag: value for flag, value in settings.items() if value is not None} | {"--epoch": epoch}
+            known = self._flags_of(script)
+            if _mentions(script, "add_model_arguments"):
+                known |= _declared_flags(self._train_script, "add_model_arguments")
+            ours = {"--test-cuts": self._data.prepared(self._data.cuts(split))}
+            yield [*_spell(ours), str(script), *_spell(its, known), *flags]
+
+    def _script(self, name: str) -> Path:
+        if not (script := self._folder / name).is_file():
+            raise UsageError(f"{self._folder} has no {name}. Name a folder such as egs/librispeech/ASR/zipformer.")
+        return script
+
+    def _flags_of(self, script: Path) -> set[str]:
+        files = [script, *script.resolve().parent.glob("*data*module*.py")]
+        borrowed = self._train_script if script == self._train_script and _mentions(script, "add_model") else None
+        return {flag for file in filter(None, [*files, borrowed]) if file.exists() for flag in _declared_flags(file)}
+
+    def _places(self) -> dict[str, Any]:
+        data = self._data
+        places = {"--bpe-model": data.prepared(data.bpe_model), "--lang-dir": data.lang}
+        return {"--exp-dir": self._exp_dir, "--manifest-dir": data.cuts("train").parent} | places
+
+    def _max_duration(self) -> int:
+        seconds = [row.seconds for row in read_ledger(self._data.ledger("train")) if row.status != "rejected"]
+        return int(min(max(sum(seconds) / _BATCHES_IN_AN_EPOCH, *seconds) + 1, _USUAL_MAX_DURATION))
+
+    def _last_epoch(self) -> int | None:
+        return max(_numbered(self._exp_dir, "epoch"), default=None)
+
+    def _resumption(self, known: set[str]) -> dict[str, Any]:
+        epochs, steps = _numbered(self._exp_dir, "epoch"), _numbered(self._exp_dir, "checkpoint")
+        last_epoch = _load(epochs[max(epochs)]) if epochs else {}
+        if steps and "--start-batch" in known and max(steps) > last_epoch.get("batch_idx_train", 0):
+            _load(steps[max(steps)])
+            return {"--start-batch": max(steps)}
+        return {"--start-epoch": max(epochs) + 1} if epochs else {}
+
+    def _claim_exp_dir(self) -> None:
+        if _numbered(self._exp_dir, "epoch") or _numbered(self._exp_dir, "checkpoint"):
+            self._check_tokenizer()
+        else:
+            write_bytes(self._exp_dir / "bpe.model", self._data.prepared(self._data.bpe_model).read_bytes())
+
+    def _check_tokenizer(self) -> None:
+        trained_with, prepared = self._exp_dir / "bpe.model", self._data.prepared(self._data.bpe_model)
+        if trained_with.exists() and trained_with.read_bytes() != prepared.read_bytes():
+            raise UsageError(
+                f"{self._exp_dir} was trained with another tokenizer than {prepared}. Use a new --exp-dir."
+            )
+
+    def _default_methods(self, trained: Mapping[str, Any]) -> list[str]:
+        """The greedy search of each head, which needs neither a lexicon nor a language model."""
+        if not _mentions(self._script("decode.py"), "greedy_search"):
+            return ["ctc-decoding"]
+        heads = {"greedy_search": trained.get("use_transducer", True), "ctc-greedy-search": trained.get("use_ctc")}
+        return [method for method, has_head in heads.items() if has_head]
+
+    def _model_flags(self, trained: Mapping[str, Any]) -> dict[str, Any]:
+        """An icefall checkpoint holds every flag that it was trained with."""
+        flags = [*sorted(_declared_flags(self._train_script, "add_model_arguments")), *_TRAINED_IN]
+        values = {flag: trained.get(flag[2:].replace("-", "_")) for flag in flags}
+        for flag in _CHOSEN_AT_DECODING:
+            if isinstance(choices := values.get(flag), str):
+                limited = [choice for choice in choices.split(",") if choice != "-1"] or ["-1"]
+                values[flag] = limited[len(limited) // 2]
+        return {flag: value for flag, value in values.items() if isinstance(value, str | int | float)}
+
+
+def _spell(values: Mapping[str, Any], known: Iterable[str] | None = None) -> list[str]:
+    return [
+        f"{flag}={each}"
+        for flag, value in values.items()
+        if known is None or flag in known
+        for each in (value if isinstance(value, list) else [value])
+    ]
+
+
+def _declared_flags(file: Path, function: str | None = None) -> set[str]:
+    """Read from the source: importing a script takes seconds, and can be done only once in a process."""
+    scopes = [node for node in parse(file).body if function in (None, getattr(node, "name", ""))]
+    calls = [node for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Call)]
+    declared = [name for call in calls if ast.unparse(call.func).endswith(".add_argument") for name in call.args]
+    return {str(name.value) for name in declared if isinstance(name, ast.Constant)}
+
+
+def _mentions(script: Path, name: str) -> bool:
+    return name.encode() in script.read_bytes()
+
+
+def _numbered(exp_dir: Path, kind: str) -> dict[int, Path]:
+    matches = {path: re.fullmatch(rf"{kind}-(\d+)\.pt", path.name) for path in exp_dir.glob(f"{kind}-*.pt")}
+    return {int(match[1]): path for path, match in matches.items() if match}
+
+
+def _load(path: Path) -> dict[str, Any]:
+    import torch
+
+    if not path.exists():
+        raise UsageError(f"There is no {path}.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=False)  # as the script is about to
+    except Exception as error:  # a damaged archive fails in many ways
+        raise RecipeError(f"{path} does not open ({first_line(error)}). Remove it to use the one before.") from None
+    if "format_version" in checkpoint:
+        raise UsageError(f"{path} is recipe_guard's own Conformer, not icefall's model. Use a new --exp-dir.")
+    return {name: value for name, value in checkpoint.items() if not isinstance(value, dict)}

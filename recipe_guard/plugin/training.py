@@ -1,0 +1,129 @@
+"""Attaching the guards to a training script."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from recipe_guard.errors import RecipeError
+from recipe_guard.guards.results import Result, add_up
+from recipe_guard.plugin import manifests
+from recipe_guard.plugin.admission import Admission
+from recipe_guard.plugin.books import Books
+from recipe_guard.plugin.checklist import Checklist
+from recipe_guard.plugin.checkpoints import guard_checkpoints
+from recipe_guard.plugin.cpu_ranks import allow_ranks_on_a_cpu
+from recipe_guard.plugin.loaders import TrainingLoaders, intercept_loaders
+from recipe_guard.plugin.options import ExecOptions
+from recipe_guard.plugin.script import Arguments, Script
+from recipe_guard.plugin.steps import Steps
+
+log = logging.getLogger(__name__)
+
+_BEST_VALIDATION = ("best_valid_loss", "best_valid_epoch")
+
+
+class Training:
+    def __init__(self, script: Script, options: ExecOptions, checklist: Checklist) -> None:
+        self._run, self._books = script.get("run"), Books(options.policy)
+        self._recent: dict[bool, list[Result]] = {True: [], False: []}  # by `is_training`
+        admission = Admission(self._books, options.limits)
+        loaders = TrainingLoaders(self._books, admission, has_own_data=bool(options.train_cuts))
+        self._steps = Steps(script, self._books, loaders.train_rehearsals, options.memory_limit)
+        self._steps.on_result = self._note
+
+        # A few scripts validate on their test set.
+        own = {"train": options.train_cuts, "dev": options.dev_cuts, "test": options.dev_cuts}
+        has_cuts = manifests.intercept(script, {split: paths for split, paths in own.items() if paths}, admission.read)
+        manifests.intercept_filters(script, admission.counted)
+        manifests.allow_few_cuts()
+        has_loaders = intercept_loaders(script, loaders.build)
+        script.around("get_params", self._keep_params)
+        script.around("compute_loss", self._steps.compute_loss)
+        script.around("scan_pessimistic_batches_for_oom", self._own_scan)
+        script.around("train_one_epoch", self._epoch)
+        has_validation = script.around("compute_validation_loss", self._validation)
+        script.around("display_and_save_batch", self._save_batch)
+        guard_checkpoints(script, after_saving=self._books.save)
+        allow_ranks_on_a_cpu(script)
+
+        no_loaders = "the script has no class with `*dataloaders` methods"
+        checklist.add("removal of bad cuts", has_cuts and has_loaders, "the script's data modules were not found")
+        checklist.add("derived limits" if options.limits else "count of the recipe's filter", has_loaders, no_loaders)
+        checklist.add("sampler dry run", has_loaders, no_loaders)
+        checklist.add("OOM scan", has_loaders, no_loaders)
+        checklist.add("batch checks, bisection, and split-and-retry on OOM")
+        checklist.add(
+            "token checks",
+            bool(self._steps.source.tokenizing),
+            "compute_loss tokenizes in a way of its own. Bisection still finds what makes the loss fail",
+        )
+        checklist.add("no step on a non-finite gradient, by agreement between ranks")
+        checklist.add("honest validation loss", has_validation, "the script has no compute_validation_loss")
+        checklist.add("atomic, finite checkpoints")
+
+    def run(self, rank: int, world_size: int, args: Any) -> None:
+        error: BaseException | None = None
+        try:
+            self._run(rank=rank, world_size=world_size, args=args)
+        except BaseException as caught:
+            error = caught
+            if isinstance(caught, OSError) and str(caught).startswith("Not found:"):  # sentencepiece's
+                raise RecipeError(f"{caught}. Name the tokenizer with --bpe-model or --lang-dir.") from None
+            raise
+        finally:
+            if self._books.history:
+                self._books.history.ended(error)
+        if self._books.is_open and self._books.ranks.rank == 0:
+            log.info(self._books.record.summary())
+
+    def _keep_params(self, get_params: Callable[..., Any], arguments: Arguments) -> Any:
+        self._books.params = get_params(**arguments)
+        return self._books.params
+
+    def _own_scan(self, scan: Callable[..., Any], arguments: Arguments) -> Any:
+        """It still runs: some scripts step the optimizer in it, and the weights are to be a stock run's."""
+        self._steps.enter(arguments, is_epoch=False)
+        return scan(**arguments)
+
+    def _epoch(self, train_one_epoch: Callable[..., Any], arguments: Arguments) -> Any:
+        self._steps.enter(arguments, is_epoch=True)
+        returned = train_one_epoch(**arguments)
+        self._plot("train", add_up(self._take(is_training=True)).info)
+        if self._steps.examiner:
+            self._steps.examiner.check_model()  # before the script saves it
+        return returned
+
+    def _validation(self, validate: Callable[..., Any], arguments: Arguments) -> Any:
+        """The script drops a loss that is not finite, so a failing model would look like its best."""
+        params = self._books.params
+        best = {name: params[name] for name in _BEST_VALIDATION if name in params}
+        returned = validate(**arguments)
+        total = add_up(self._books.ranks.gather(add_up(self._take(is_training=False))))
+        if math.isfinite(total.loss) and total.utterances:
+            self._plot("valid", total.info)
+            return returned
+        log.warning("Validation has no loss, because the model or every utterance failed on dev.")
+        params.update(best)
+        if isinstance(returned, dict):
+            returned["loss"] = math.inf
+        return returned
+
+    def _save_batch(self, _: Callable[..., Any], arguments: Arguments) -> None:
+        """In place of icefall's dumps, whose names collide and which plain `torch.load` refuses."""
+        if path := self._books.record.save(arguments["batch"], [], "The script saved it."):
+            log.info(f"The script's batch is in {path}.")
+
+    def _note(self, is_training: bool, result: Result) -> None:
+        self._recent[is_training].append(result)
+        if is_training and len(self._recent[True]) >= self._books.params.get("log_interval", 50):
+            self._plot("train", add_up(self._take(is_training=True)).info)
+
+    def _take(self, is_training: bool) -> list[Result]:
+        results, self._recent[is_training] = self._recent[is_training], []
+        return results
+
+    def _plot(self, kind: Literal["train", "valid"], info: Mapping[str, float]) -> None:
+        if self._books.history and info.get("frames"):
+            per_frame = {name: value / info["frames"] for name, value in info.items() if name.endswith("loss")}
+            self._books.history.losses(kind, self._books.record.counts.steps, per_frame)
