@@ -2,6 +2,7 @@
 # From data to a word error rate. With no data named, it runs a demo on synthetic speech.
 #
 #   ./run.sh --train SRC [--dev SRC] [--test SRC]... [options] [-- flags for `recipe-guard train`]
+#   ./run.sh --train SRC --test SRC --icefall-recipe DIR [options] [-- flags for DIR/train.py]
 #   ./run.sh --recipe demo|an4|librispeech [--corpus-dir DIR]
 #
 # Stages: 0 prepare, 1 train, 2 decode, 3 report. The same command resumes an interrupted run.
@@ -14,6 +15,7 @@ root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")" && pwd)
 stage=0              # The first stage to run
 stop_stage=3         # The last
 exp_dir=exp          # Checkpoints, logs and results
+icefall_recipe=      # Train this recipe of icefall's, such as $ICEFALL_ROOT/egs/librispeech/ASR/zipformer
 size=auto            # tiny, small, medium or large. auto goes by the hours and the device
 num_epochs=auto      # Raise it to extend a finished run
 max_duration=auto    # Padded seconds in a batch. auto measures what fits
@@ -51,15 +53,27 @@ fi
 if runs_stage 1; then
   log "Stage 1: train"
   set_demo_aside "$data_dir" "$exp_dir"
-  forward data_dir exp_dir model max_rejected size num_epochs max_duration world_size backend use_fp16 use_bf16 \
-    memory_limit save_every_n keep_last_k seed guards on_bad_batch
-  recipe_guard train "${flags[@]}" "${train_flags[@]}" "${extra_args[@]}"
+  any_model=(data_dir exp_dir max_rejected num_epochs max_duration world_size backend use_fp16 use_bf16 memory_limit
+    save_every_n keep_last_k seed on_bad_batch)
+  if [[ -n $icefall_recipe ]]; then
+    forward "${any_model[@]}"
+    recipe_guard icefall-train "$icefall_recipe" "${flags[@]}" -- "${extra_args[@]}"
+  else
+    forward "${any_model[@]}" model size guards
+    recipe_guard train "${flags[@]}" "${train_flags[@]}" "${extra_args[@]}"
+  fi
 fi
 
 if runs_stage 2; then
   log "Stage 2: decode"
-  forward data_dir exp_dir world_size max_duration backend decoding_method beam_size ctc_topo epoch avg allow_missing
-  recipe_guard decode "${flags[@]}" || status=$?
+  any_model=(data_dir exp_dir max_duration backend decoding_method beam_size epoch avg allow_missing)
+  if [[ -n $icefall_recipe ]]; then
+    forward "${any_model[@]}"
+    recipe_guard icefall-decode "$icefall_recipe" "${flags[@]}" || status=$?
+  else
+    forward "${any_model[@]}" world_size ctc_topo
+    recipe_guard decode "${flags[@]}" || status=$?
+  fi
 fi
 
 if runs_stage 3 && [[ $status == 0 || -d $exp_dir/decode ]]; then

@@ -62,6 +62,8 @@ def execute(arguments: tuple[str, ...], dry_run: bool, **values: Any) -> None:
 @click.option("--world-size", type=COUNT, default=1, help="Ranks to start on this machine, one for each GPU.")
 @options.switch("--use-fp16", False, "Mixed precision with float16.")
 @options.switch("--use-bf16", False, "Mixed precision with bfloat16.")
+@click.option("--save-every-n", type=COUNT, default=2000, help="Steps between checkpoint-N.pt files.")
+@click.option("--keep-last-k", type=COUNT, default=5, help="checkpoint-N.pt files to keep.")
 @click.option("--seed", type=int, default=42, help="For the weights and the augmentation.")
 @options.backend
 @_on_bad_batch

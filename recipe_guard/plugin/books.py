@@ -2,11 +2,15 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from recipe_guard.budget import Amount
+from recipe_guard.errors import TrainingStopped
 from recipe_guard.files import read_json, write_json
+from recipe_guard.guards.batch import Fault
 from recipe_guard.guards.policy import Policy
 from recipe_guard.guards.ranks import Ranks
 from recipe_guard.guards.record import Record
@@ -44,6 +48,16 @@ class Books:
         if (state := record.folder / "state.json").exists():
             record.load_state_dict(read_json(state))
         return record
+
+    def leave_out(self, split: str, total: Amount, faults: Sequence[Fault]) -> None:
+        """Every rank gives the same faults. Stops the run if they break the budget."""
+        has_news = self.record.expect(split, total, faults)
+        if has_news and (reason := self.record.reason_to_stop(split, self.policy.max_rejected)):
+            if self.ranks.rank == 0:
+                self.record.event("budget", "stopped", reason)
+            raise TrainingStopped(reason)
+        if self.policy.on_bad_batch == "raise" and (fault := next((f for f in faults if not f.requested), None)):
+            raise TrainingStopped(f"{fault} Stopping, as --on-bad-batch is raise.")
 
     def save(self) -> None:
         """icefall's checkpoints stay as they are, so what has been reported is kept apart from them."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from recipe_guard.budget import Amount
 from recipe_guard.console import plural
-from recipe_guard.errors import RecipeError, TrainingStopped, UsageError
+from recipe_guard.errors import RecipeError, UsageError
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.dataset import GuardedDataset
 from recipe_guard.plugin.admission import Admission
@@ -61,7 +61,7 @@ def refuse_concatenation(args: Any) -> None:
 class TrainingLoaders:
     def __init__(self, books: Books, admission: Admission, has_own_data: bool) -> None:
         self._books, self._admission, self._has_own_data = books, admission, has_own_data
-        self.train_rehearsals: list[Rehearsal] = []
+        self.rehearsals: dict[str, list[Rehearsal]] = {"train": [], "dev": []}
 
     def build(self, method: str, build: Callable[..., Any], arguments: Arguments) -> Any:
         split, args = "train" if method.startswith("train") else "dev", getattr(arguments["self"], "args", None)
@@ -72,8 +72,8 @@ class TrainingLoaders:
         trial = partial(rehearse, partial(build, **from_the_start))
         if rehearsal := trial():
             self._account_for(split, rehearsal.offered)
-            if split == "train":
-                self.train_rehearsals.append(self._fill_the_epoch(rehearsal, trial, args))
+            rehearsal = self._fill_the_epoch(rehearsal, trial, args) if split == "train" else rehearsal
+            self.rehearsals[split].append(rehearsal)
         else:
             log.warning(f"{split}: the loader has no lhotse sampler, so it gets neither a dry run nor an OOM scan.")
         loader = build(**arguments)
@@ -86,11 +86,7 @@ class TrainingLoaders:
         record, faults = self._books.record, self._admission.take_faults()
         total = record.expected.get(split, Amount())  # a script may have several loaders for a split
         total.add(offered.seconds + sum(fault.seconds for fault in faults), offered.utterances + len(faults))
-        has_news = record.expect(split, total, faults)
-        if has_news and (reason := record.reason_to_stop(split, self._books.policy.max_rejected)):
-            if self._books.ranks.rank == 0:
-                record.event("budget", "stopped", reason)
-            raise TrainingStopped(reason)
+        self._books.leave_out(split, total, faults)
         if not offered.utterances:
             raise RecipeError(f"{split}: no cut is left to use, of {len(faults):,}. {record.folder} says why.")
         log.info(f"{split}: using {offered} of {offered.utterances + len(faults):,}.")

@@ -1,7 +1,7 @@
 """From prepared data to an icefall recipe's command lines, for `run.sh --icefall-recipe`."""
 
 import ast
-import logging
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,10 +13,8 @@ from recipe_guard.errors import RecipeError, UsageError, first_line
 from recipe_guard.files import write_bytes
 from recipe_guard.plugin.script import parse
 
-log = logging.getLogger(__name__)
-
 _BATCHES_IN_AN_EPOCH = 50  # at the least, when the batch size is ours to choose
-_USUAL_MAX_DURATION = 200
+_SMALLEST_MAX_DURATION, _USUAL_MAX_DURATION = 10, 200
 _CHOSEN_AT_DECODING = ("--chunk-size", "--left-context-frames")  # a causal model trains on a list of each
 _TRAINED_IN = ("--context-size", "--num-decoder-layers")  # model flags that scripts declare apart from the rest
 
@@ -35,7 +33,7 @@ class Recipe:
             raise UsageError(f"icefall's recipes need a dev set, and {data.root} has none. Name one with --dev.")
         self._claim_exp_dir()
         known = self._flags_of(self._train_script)
-        if unknown := [flag for flag, value in settings.items() if value is not None and flag not in known]:
+        if unknown := [flag for flag, value in settings.items() if value is True and flag not in known]:
             raise UsageError(f"{self._train_script} has no {unknown[0]}.")
         train_cuts = [data.prepared(data.cuts("train")), *filter(Path.exists, [data.perturbed_cuts])]
         ours = {"--train-cuts": train_cuts, "--dev-cuts": data.cuts("dev"), "--limits": data.prepared(data.limits)}
@@ -71,8 +69,7 @@ class Recipe:
 
     def _flags_of(self, script: Path) -> set[str]:
         files = [script, *script.resolve().parent.glob("*data*module*.py")]
-        borrowed = self._train_script if script == self._train_script and _mentions(script, "add_model") else None
-        return {flag for file in filter(None, [*files, borrowed]) if file.exists() for flag in _declared_flags(file)}
+        return {flag for file in files if file.exists() for flag in _declared_flags(file)}
 
     def _places(self) -> dict[str, Any]:
         data = self._data
@@ -81,7 +78,8 @@ class Recipe:
 
     def _max_duration(self) -> int:
         seconds = [row.seconds for row in read_ledger(self._data.ledger("train")) if row.status != "rejected"]
-        return int(min(max(sum(seconds) / _BATCHES_IN_AN_EPOCH, *seconds) + 1, _USUAL_MAX_DURATION))
+        wanted = max(sum(seconds) / _BATCHES_IN_AN_EPOCH, _SMALLEST_MAX_DURATION, *seconds)
+        return min(math.ceil(wanted), _USUAL_MAX_DURATION)
 
     def _last_epoch(self) -> int | None:
         return max(_numbered(self._exp_dir, "epoch"), default=None)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,9 @@ from recipe_guard.guards.model_state import same_random_streams
 
 @dataclass
 class Rehearsal:
-    dataset: Any  # of a loader made for the purpose, so that using it leaves the real one's random state alone
+    # Of a loader made for the purpose, so that using them leaves the real one's random state alone.
+    dataset: Any
+    sampler: Any
     offered: Amount = field(default_factory=Amount)  # to the sampler
     batched: int = 0  # utterances, in this rank's batches
     batches: int = 0
@@ -31,12 +33,14 @@ def rehearse(build_loader: Callable[[], Any]) -> Rehearsal | None:
         holder = holder_of(loader)
         if not isinstance(sampler := holder.sampler, CutSampler):
             return None
-        rehearsal, last_id = Rehearsal(holder.dataset), None
+        rehearsal, last_id = Rehearsal(holder.dataset, sampler), None
+
+        offered = Amount()
 
         def count(cut: Any) -> bool:
             nonlocal last_id
             if cut.id != last_id:  # a sampler may put back the cut that did not fit
-                rehearsal.offered.add(cut.duration)
+                offered.add(cut.duration)
             last_id = cut.id
             return True
 
@@ -48,6 +52,7 @@ def rehearse(build_loader: Callable[[], Any]) -> Rehearsal | None:
                 for measure, size in enumerate(_sizes(cuts)):
                     if measure not in worst or size > worst[measure][0]:
                         worst[measure] = size, cuts
+    rehearsal.offered = replace(offered)  # a copy, which a further pass leaves alone
     rehearsal.worst = list({id(cuts): cuts for _, cuts in worst.values()}.values())
     return rehearsal
 

@@ -135,9 +135,9 @@ def hooked(original: Callable[..., Any], hook: Hook) -> Callable[..., Any]:
 
 def _module_files() -> Iterator[tuple[ModuleType, str]]:
     for module in list(sys.modules.values()):
-        if isinstance(module, ModuleType) and isinstance(file := vars(module).get("__file__"), str):
-            if os.path.isabs(file):  # torch gives some of its generated modules a bare name
-                yield module, file
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if isinstance(file, str) and os.path.isabs(file):  # torch gives some of its generated modules a bare name
+            yield module, file
 
 
 def _is_ours(module: ModuleType) -> bool:

@@ -12,10 +12,11 @@ from torch import Tensor
 from recipe_guard.budget import Amount
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.examiner import Examiner
-from recipe_guard.guards.model_state import device_of
+from recipe_guard.guards.model_state import device_of, same_random_streams
 from recipe_guard.guards.results import Result
 from recipe_guard.guards.screen import Screen
 from recipe_guard.plugin.books import Books
+from recipe_guard.plugin.loaders import ScriptDataset
 from recipe_guard.plugin.memory_scan import scan_memory
 from recipe_guard.plugin.proxy_loss import gradients_set_aside, one_gradient, proxy_loss
 from recipe_guard.plugin.recipe_model import LossSource, measure_subsampling
@@ -29,7 +30,9 @@ _NEXT_TO_NOTHING = 1e-9  # frames and utterances, of a batch with none: the scri
 
 
 class Steps:
-    def __init__(self, script: Script, books: Books, rehearsals: list[Rehearsal], memory_limit: float | None) -> None:
+    def __init__(
+        self, script: Script, books: Books, rehearsals: dict[str, list[Rehearsal]], memory_limit: float | None
+    ) -> None:
         self._books, self._rehearsals, self._memory_limit = books, rehearsals, memory_limit
         self._compute_loss = script.get("compute_loss")
         self.source = LossSource(self._compute_loss)
@@ -70,13 +73,21 @@ class Steps:
         tokenize, heads = self.source.tokenize(self._arguments), self.source.heads(model, params)
         screen = Screen(heads, tokenize, params.get("vocab_size"), params.get("blank_id", 0), output_frames or int)
         examiner = Examiner(model, self._loss_of, screen, books.record, books.ranks, books.policy)
+        self._screen_dev(examiner)
         if self._optimizer is not None:
             optimizer = getattr(self._optimizer, "optimizer", self._optimizer)  # Noam wraps one
-            scanned = scan_memory(examiner, optimizer, self._rehearsals, headroom)
+            scanned = scan_memory(examiner, optimizer, self._rehearsals["train"], headroom)
             if books.history:
                 books.history.scanned(scanned, chosen=False)
-        self._rehearsals.clear()
         return examiner
+
+    def _screen_dev(self, examiner: Examiner) -> None:
+        """Now, because the script's first validation may be hours away."""
+        with same_random_streams(device_of(examiner.passes.model)):
+            loaded = (ScriptDataset(each.dataset)[cuts] for each in self._rehearsals["dev"] for cuts in each.sampler)
+            own = [fault for batch in loaded for fault in examiner.screened(batch)[1]]
+        if faults := {fault.id: fault for of_rank in self._books.ranks.gather(own) for fault in of_rank}:
+            self._books.leave_out("dev", self._books.record.expected["dev"], list(faults.values()))
 
     def _loss_of(self, batch: Batch) -> tuple[Tensor, Mapping[str, Any]]:
         torch.clear_autocast_cache()  # it outlives a pass, and may hold weights that were cast without a gradient

@@ -2,8 +2,11 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
+
+import torch
 
 from recipe_guard.errors import RecipeError
 from recipe_guard.guards.results import Result, add_up
@@ -29,7 +32,7 @@ class Training:
         self._recent: dict[bool, list[Result]] = {True: [], False: []}  # by `is_training`
         admission = Admission(self._books, options.limits)
         loaders = TrainingLoaders(self._books, admission, has_own_data=bool(options.train_cuts))
-        self._steps = Steps(script, self._books, loaders.train_rehearsals, options.memory_limit)
+        self._steps = Steps(script, self._books, loaders.rehearsals, options.memory_limit)
         self._steps.on_result = self._note
 
         # A few scripts validate on their test set.
@@ -92,7 +95,18 @@ class Training:
         self._plot("train", add_up(self._take(is_training=True)).info)
         if self._steps.examiner:
             self._steps.examiner.check_model()  # before the script saves it
+            self._compare_ranks(self._steps.examiner.passes.parameters)
         return returned
+
+    def _compare_ranks(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Only rank 0 saves its weights, so nothing else would show that they had parted."""
+        ranks = self._books.ranks
+        if ranks.world_size > 1:
+            own = [zlib.crc32(parameter.detach().float().cpu().numpy().tobytes()) for parameter in parameters]
+            if any(other != own for other in ranks.gather(own)):
+                log.warning("The weights differ between the ranks.")
+            elif ranks.rank == 0:
+                log.info(f"The weights of the {ranks.world_size} ranks are equal.")
 
     def _validation(self, validate: Callable[..., Any], arguments: Arguments) -> Any:
         """The script drops a loss that is not finite, so a failing model would look like its best."""

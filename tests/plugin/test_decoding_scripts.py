@@ -1,0 +1,108 @@
+"""`recipe-guard exec` on a decoding script with icefall's shapes, and `run.sh --icefall-recipe`."""
+
+import importlib.util
+import shutil
+
+import pytest
+from builders import features_gone, no_supervision, score, speech_dir, spoil, tiny_cut, two_supervisions
+from commands import prepare, run, script
+from scripts import NAN, TOY, checkpoint, train_toy
+
+GREEDY = "ctc-greedy-search"
+
+
+@pytest.fixture
+def exp(once, prepared, tmp_path):
+    trained = once("toy", lambda folder: train_toy(prepared, folder, "--use-ctc", 1, "--num-epochs", 12, "--width", 32))
+    (tmp_path / "exp").mkdir()
+    return shutil.copy(trained / "epoch-12.pt", tmp_path / "exp") and tmp_path / "exp"
+
+
+def decode(data, exp, *flags, guards=None, **options):
+    guards = ("--test-cuts", data / "fbank/cuts_test.jsonl.gz") if guards is None else guards
+    places = "--exp-dir", exp, "--lang-dir", data / "lang_bpe", "--manifest-dir", data / "fbank"
+    return run("exec", *guards, TOY / "decode.py", *places, "--epoch", 12, "--width", 32, *flags, **options)
+
+
+def recognised(exp, name="test"):
+    return [line.split()[0] for line in (exp / f"recogs-{name}.txt").read_text().splitlines()]
+
+
+def test_own_data_is_decoded_once_under_its_own_name(prepared, exp):
+    assert f"test, {GREEDY}: %WER" in decode(prepared, exp).out
+    result = score(exp, GREEDY)
+    assert (result["expected"], result["decoded"]) == (12, 12)
+    assert result["wer"] < 50
+    assert [path.name for path in exp.glob("recogs-*")] == ["recogs-test.txt"]
+
+
+def test_the_scripts_own_sets_are_scored_with_short_clips_padded_and_joint_cuts_split(data, exp):
+    spoil(data, "test", n1=tiny_cut, n2=two_supervisions)
+    assert "Padded 1 short clip: test-001" in decode(data, exp, guards=()).err
+    assert score(exp, GREEDY, "test-clean")["decoded"] == len(recognised(exp, "test-clean")) == 13
+    assert score(exp, GREEDY, "test-other")["decoded"] == 16
+
+
+def test_what_is_lost_costs_only_itself_counts_as_deleted_and_exits_1(data, exp):
+    spoil(data, "test", n1=NAN, n2=features_gone, n3=no_supervision)
+    flags = "--fail-on", "test-004", "--forget", "test-005"
+    assert "only 7 of 12 were decoded" in decode(data, exp, *flags, code=1).err
+    result = score(exp, GREEDY)
+    assert result["missing"] == sorted(result["why_missing"]) == [f"test-00{number}" for number in range(1, 6)]
+    assert result["deletions"] >= 5
+    assert len(recognised(exp)) == 12  # the script's own WER covers them too
+    decode(data, exp, *flags, guards=("--test-cuts", data / "fbank/cuts_test.jsonl.gz", "--allow-missing", "true"))
+
+
+def test_an_utterance_scored_twice_exits_1(prepared, exp):
+    assert "more than one utterance has the id test-003" in decode(prepared, exp, "--repeat", "test-003", code=1).err
+
+
+def test_a_search_that_always_fails_shows_its_own_error(prepared, exp):
+    everything = " ".join(f"test-{number:03d}" for number in range(12))
+    assert "AssertionError" in decode(prepared, exp, "--fail-on", everything, code=1, traceback=True).err
+
+
+@pytest.mark.k2
+def test_a_large_vocabulary_gets_the_modified_topology_and_no_token_twice(prepared, exp):
+    decode(prepared, exp)
+    done = decode(prepared, exp, "--decoding-method", "ctc-decoding", "--max-token", 4999)
+    assert "modified, with 19,998 arcs" in done.err
+    greedy, searched = ((exp / "decode/test" / method / "hyp.txt").read_text() for method in (GREEDY, "ctc-decoding"))
+    assert searched == greedy
+
+
+def test_the_stand_in_is_announced_and_explains_what_it_lacks(prepared, exp):
+    guards = "--backend", "builtin"
+    done = decode(prepared, exp, "--decoding-method", "ctc-decoding", guards=guards, code=1)
+    assert "stand-in for k2, because --backend is builtin" in done.err
+    assert "k2.ctc_topo needs the real k2" in done.err
+    assert ("stand-in" in run("exec", "--dry-run", TOY / "decode.py").out) == (not importlib.util.find_spec("k2"))
+
+
+def test_run_sh_takes_a_kaldi_directory_to_a_score_and_resumes(tmp_path):
+    sources = [
+        part
+        for split, count in [("train", 30), ("dev", 4), ("test", 5)]
+        for part in (f"--{split}", speech_dir(tmp_path / split, count))
+    ]
+    command = *sources, "--icefall-recipe", TOY
+    done = script("run.sh", *command, "--num-epochs", 1, "--", "--width", 24, "--use-ctc", 1, cwd=tmp_path)
+    assert "MUSAN is off" in done.err
+    assert [score(tmp_path / "exp", method)["decoded"] for method in ("greedy_search", GREEDY)] == [5, 5]
+
+    (tmp_path / "test/test-002.wav").write_bytes(b"not audio")
+    flags = "--num-epochs", 2, "--decoding-method", GREEDY, "--", "--width", 24
+    assert "--start-epoch=2" in script("run.sh", *command, *flags, cwd=tmp_path, code=1).err
+    assert checkpoint(tmp_path / "exp/epoch-2.pt")["cur_epoch"] == 2
+    assert list(score(tmp_path / "exp", GREEDY)["why_missing"]) == ["test-002"]
+
+
+def test_an_experiment_of_another_model_or_tokenizer_is_refused(prepared, trained, tmp_path):
+    assert "own Conformer" in run("icefall-decode", TOY, "--data-dir", prepared, "--exp-dir", trained, code=2).err
+    assert "Train first" in run("icefall-decode", TOY, "--data-dir", prepared, "--exp-dir", tmp_path, code=1).err
+    assert "has no train.py" in run("icefall-train", tmp_path, "--data-dir", prepared, code=2).err
+    assert "has no --use-bf16" in run("icefall-train", TOY, "--data-dir", prepared, "--use-bf16", "true", code=2).err
+    other = tmp_path / "data"
+    prepare(other, "--train", speech_dir(tmp_path / "a", 2), "--dev", speech_dir(tmp_path / "b", 2))
+    assert "another tokenizer" in run("icefall-train", TOY, "--data-dir", other, "--exp-dir", trained, code=2).err
