@@ -1,6 +1,7 @@
 """Attaching the guards to a decoding script, and checking its results off against its test sets."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -91,7 +92,9 @@ class Decoding:
         if not self._current:
             return decode_dataset(**arguments)
 
+        began = time.perf_counter()
         returned = decode_dataset(**arguments)
+        seconds = time.perf_counter() - began
         if self._batches and self._batches.failed and not self._batches.has_worked:
             raise next(iter(self._batches.failed.values()))
         if self._batches and self._batches.padded:
@@ -100,7 +103,7 @@ class Decoding:
         method = str(self._params.get("decoding_method") or self._params.get("method") or "search")
         by_method = results if isinstance(results, dict) and results else {method: results or []}
         for key, rows in by_method.items():
-            self._score(self._current, method if len(by_method) == 1 else f"{method}-{key}", rows)
+            self._score(self._current, method if len(by_method) == 1 else f"{method}-{key}", rows, seconds)
         for name, reason in list(self._current.why_missing.items())[:_FAILURES_SHOWN]:
             log.warning(f"{self._current.name}: {name} was not decoded: {reason}")
         self._sets_scored += 1
@@ -122,7 +125,7 @@ class Decoding:
         measured = hasattr(model, "modules") and measure_subsampling(model, self._params.get("feature_dim", 80))  # type: ignore[arg-type]
         return measured.shortest if measured else _SHORTEST_IF_UNKNOWN
 
-    def _score(self, held_out: HeldOut, method: str, rows: list[Row]) -> None:
+    def _score(self, held_out: HeldOut, method: str, rows: list[Row], seconds: float) -> None:
         """Also adds what is missing to `rows`, so that the script's own WER covers the whole set."""
         named = self._named(rows)
         counts = Counter(name for name, _, _ in named)
@@ -133,7 +136,13 @@ class Decoding:
         for name in references.keys() - hypotheses.keys():
             held_out.lose(name, "the script returned no result for it")
         scored = scoring.align(references, hypotheses, held_out.speakers)
-        result = scoring.score(scored) | {"why_missing": held_out.why_missing}
+        result = scoring.score(scored) | {
+            "why_missing": held_out.why_missing,
+            "wider_beam": [],
+            "checkpoints": self._checkpoints(),
+            "audio_seconds": round(sum(held_out.seconds.get(name, 0.0) for name in hypotheses), 2),
+            "decode_seconds": round(seconds, 3),
+        }
         write_results(Path(self._params["exp_dir"], "decode", held_out.name, method), scored, result)
         click.echo(f"{held_out.name}, {method}: {scoring.headline(result)}")
 
@@ -149,6 +158,12 @@ class Decoding:
                 f"{held_out.name}: only {result['decoded']} of {result['expected']} were decoded. The rest count as "
                 "deletions. Pass --allow-missing true to accept that."
             )
+
+    def _checkpoints(self) -> list[str]:
+        step, last, count = (self._params.get(name) for name in ("iter", "epoch", "avg"))
+        if step or last is None:
+            return [f"checkpoint-{step}.pt" if step else "the script's own model"]
+        return [f"epoch-{epoch}.pt" for epoch in range(max(last - (count or 1) + 1, 0), last + 1)]
 
     def _named(self, rows: list[Row]) -> list[tuple[str, str, str]]:
         order = self._batches.order if self._batches else []

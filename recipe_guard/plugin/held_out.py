@@ -20,12 +20,14 @@ class HeldOut:
     is_own: bool = False  # the user's, in the place of one of the script's
     texts: dict[str, str] = field(default_factory=dict)  # of every utterance that is to be scored
     speakers: dict[str, str] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # of those that reach the script
     why_missing: dict[str, str] = field(default_factory=dict)
     repeated: set[str] = field(default_factory=set)  # ids that more than one cut has
 
     def expect(self, cut: Any) -> None:
         supervision = cut.supervisions[0]
         self.texts[cut.id], self.speakers[cut.id] = supervision.text, supervision.speaker or cut.id
+        self.seconds[cut.id] = cut.duration
 
     def lose(self, name: str, reason: str, text: str = "") -> None:
         self.texts.setdefault(name, text)

@@ -44,23 +44,18 @@ class Manifest:
         if not (path := getattr(self.iterator.data, "path", None)):
             yield from self.iterator
             return
-        number = 0
+        number = 1
         try:
-            for number, cut in enumerate(self.iterator, start=1):
+            for cut in self.iterator:
                 if not hasattr(cut, "supervisions"):
                     raise ValueError(f"it is a {type(cut).__name__}")
                 if isinstance(cut, MonoCut) and not cut.has_custom("source"):
                     cut.source = f"{path}:{number}"
                 yield cut
                 number += 1
-        except FileNotFoundError:
-            raise RecipeError(
-                f"The script reads {path}, which does not exist. Point it at its data with --manifest-dir, or give "
-                "`exec` your own with --train-cuts, --dev-cuts or --test-cuts."
-            ) from None
         except (*MALFORMED, EOFError, OSError) as error:
             raise RecipeError(
-                f"{path}:{max(number, 1)} is not a valid cut ({first_line(error)}). "
+                f"{path}:{number} is not a valid cut ({first_line(error)}). "
                 "`recipe-guard check --fix` writes the sound cuts to a new file."
             ) from None
 
@@ -82,7 +77,7 @@ def intercept(script: Script, own: Mapping[str, Sequence[Path]], read: Callable[
         @functools.wraps(method)
         def cuts_method(*args: Any, **kwargs: Any) -> Any:
             if (paths := own.get(split_of(name))) is None:
-                return _each(method(*args, **kwargs), functools.partial(read, name))
+                return _each(_own_cuts(method, *args, **kwargs), functools.partial(read, name))
             parts = [read(name, _open(path)) for path in paths if takers.setdefault(paths, name) == name]
             return parts[0] if len(parts) == 1 else CutSet(LazyIteratorChain(*(part.data for part in parts)))
 
@@ -122,6 +117,16 @@ def allow_few_cuts() -> None:
         return list(estimate(cuts, num_buckets, **options)) if num_buckets > 1 else []
 
     dynamic_bucketing.estimate_duration_buckets = bounds
+
+
+def _own_cuts(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return method(*args, **kwargs)
+    except FileNotFoundError as error:
+        raise RecipeError(
+            f"The script reads {error.filename}, which does not exist. Point it at its data with --manifest-dir, or "
+            "give `exec` your own with --train-cuts, --dev-cuts or --test-cuts."
+        ) from None
 
 
 def _open(path: Path) -> CutSet:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from recipe_guard.console import plural
 from recipe_guard.feasibility import FRAME_SECONDS
 from recipe_guard.guards import batch as batches
 from recipe_guard.guards import memory
@@ -34,15 +33,14 @@ def scan_memory(
 
     with same_random_streams(device_of(examiner.passes.model)):
         results = [scanned(batch) for batch in _worst_batches(examiner, rehearsals)]
-    tried = f"the {plural(len(results), 'largest batch')} of an epoch"
     if too_big := [result for result in results if result.fitting != result.utterances]:
         seconds = min((result.fitting or 1) * result.seconds for result in too_big)
         log.warning(
-            f"OOM scan: of {tried}, {len(too_big)} did not fit in memory. Such batches will be split, which wastes "
-            f"time. --max-duration {max(int(seconds), 1)} would fit."
+            "OOM scan: the largest batches of an epoch do not fit in memory. They will be split, which wastes time. "
+            f"--max-duration {max(int(seconds), 1)} would fit."
         )
     elif results:
-        log.info(f"OOM scan: {tried} fit in memory.")
+        log.info("OOM scan: the largest batches of an epoch fit in memory.")
     return results
 
 

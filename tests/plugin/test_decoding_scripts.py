@@ -13,9 +13,11 @@ GREEDY = "ctc-greedy-search"
 
 @pytest.fixture
 def exp(once, prepared, tmp_path):
-    trained = once("toy", lambda folder: train_toy(prepared, folder, "--use-ctc", 1, "--num-epochs", 12, "--width", 32))
+    flags = "--use-ctc", 1, "--num-epochs", 12, "--width", 32, "--max-duration", 3
+    trained = once("toy", lambda folder: train_toy(prepared, folder, *flags))
     (tmp_path / "exp").mkdir()
-    return shutil.copy(trained / "epoch-12.pt", tmp_path / "exp") and tmp_path / "exp"
+    shutil.copy(trained / "epoch-12.pt", tmp_path / "exp")
+    return tmp_path / "exp"
 
 
 def decode(data, exp, *flags, guards=None, **options):

@@ -107,7 +107,7 @@ def test_a_real_oom_is_split_and_the_scan_names_what_fits(prepared, tmp_path, fl
     assert is_finite(tmp_path / "split/epoch-1.pt")
     (seconds,) = re.findall(r"--max-duration (\d+) would fit", done.err)
     assert (
-        "batches of an epoch fit"
+        "of an epoch fit in"
         in train_toy(prepared, tmp_path / "whole", "--room-for", 5, "--max-duration", seconds, *flags).err
     )
 
