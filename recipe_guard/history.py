@@ -39,6 +39,10 @@ class Scanned:
     utterances: int  # asked for
     fitting: int | None  # how many fit; None if the batch did not, and no smaller one was tried
 
+    @property
+    def fits(self) -> bool:
+        return self.fitting is not None and self.fitting >= self.utterances
+
 
 class History:
     def __init__(self, exp_dir: Path) -> None:
@@ -84,6 +88,10 @@ class Point(NamedTuple):
     losses: dict[str, float]  # NaN where one was not finite
     learning_rate: float | None
 
+    @property
+    def loss(self) -> float:
+        return self.losses.get("loss", next(iter(self.losses.values()), math.nan))
+
 
 @dataclass
 class Past:
@@ -94,7 +102,7 @@ class Past:
     first_steps: list[int] = field(default_factory=list)  # of each attempt
     scan: list[Scanned] = field(default_factory=list)
     scan_chose_sizes: bool = False
-    started_at: float = 0.0  # Unix time
+    trained_until: float = 0.0  # the Unix time of the last training loss
     has_ended: bool = False
     error: str | None = None
 
@@ -105,14 +113,21 @@ class Past:
                 self.train = [point for point in self.train if point.step < first]
                 self.valid = [point for point in self.valid if point.step < first]
                 self.first_steps = [*(step for step in self.first_steps if step < first), first]
-                self.started_at, self.has_ended, self.error = float(row["time"]), False, None
+                self.has_ended, self.error = False, None
             case "train" | "valid":
                 losses = {name: math.nan if value is None else float(value) for name, value in row["losses"].items()}
                 getattr(self, row["kind"]).append(Point(int(row["step"]), losses, row["learning_rate"]))
+                if row["kind"] == "train":
+                    self.trained_until = float(row["time"])
             case "memory_scan":
-                self.scan, self.scan_chose_sizes = [Scanned(**batch) for batch in row["batches"]], row["chosen"]
+                self.scan, self.scan_chose_sizes = list(map(_scanned, row["batches"])), bool(row["chosen"])
             case "end":
-                self.has_ended, self.error = True, row["error"]
+                self.has_ended, self.error = True, row["error"] and str(row["error"])
+
+
+def _scanned(batch: Json) -> Scanned:
+    fitting = batch["fitting"]
+    return Scanned(float(batch["seconds"]), int(batch["utterances"]), None if fitting is None else int(fitting))
 
 
 def read_history(exp_dir: Path) -> Past:

@@ -1,4 +1,4 @@
-"""Auditing cuts, and summing up a run."""
+"""Auditing cuts, transcripts and the environment, and summing up a run."""
 
 import sys
 from pathlib import Path
@@ -6,8 +6,10 @@ from pathlib import Path
 import click
 import orjson
 
+from recipe_guard.budget import DEFAULT_MAX_REJECTED
 from recipe_guard.cli import options
-from recipe_guard.cli.options import EXISTING_FILE
+from recipe_guard.cli.options import COUNT, EXISTING_FILE, POSITIVE, Number
+from recipe_guard.console import plural
 from recipe_guard.data.layout import DataDir
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import FORMAT_VERSION
@@ -61,11 +63,60 @@ def check(
 @click.command()
 @options.data_dir
 @options.exp_dir
-def report(data_dir: Path, exp_dir: Path) -> None:
-    """Sum up a run: what was rejected, what the guards did, and each WER."""
+@options.automatic("--top", COUNT, "N", "How many to list: 1%, or 30 of a small corpus, and all that stand out.")
+@options.automatic("--max-duration", POSITIVE, "SECONDS", "Padded seconds in a batch. It changes only the speed.")
+@options.backend
+def suspects(data_dir: Path, exp_dir: Path, top: int | None, max_duration: float | None, backend: str) -> None:
+    """List the training transcripts that the model fits worst, in a file that --exclude accepts."""
+    from recipe_guard.decode.options import SearchOptions
+    from recipe_guard.suspects.ranking import rank_suspects
+
+    ranking = rank_suspects(DataDir(data_dir), exp_dir, top, SearchOptions(backend=backend, max_duration=max_duration))
+    click.echo(
+        f"Of {plural(ranking.ranked, 'training transcript')}, the model doubts {ranking.standing_out or 'none'}. "
+        f"The {len(ranking.suspects):,} that it fits worst are in {exp_dir / ranking.list_name}.\n"
+        "These are a model's suspicions, not verdicts. Listen, then fix them or give their lines to --exclude."
+    )
+
+
+@click.command()
+@options.data_dir
+@options.exp_dir
+@click.option(
+    "--failed-stage", type=click.Choice(["prepare", "train", "decode"]), help="The stage that has just failed, if any."
+)
+@click.option(
+    "--max-rejected", type=Number(0, 1), default=DEFAULT_MAX_REJECTED, help="The budget that preparation was given."
+)
+def report(data_dir: Path, exp_dir: Path, failed_stage: str | None, max_rejected: float) -> None:
+    """Sum up a run, finished or not, here and in EXP/report.html."""
+    from recipe_guard.report.facts import gather
+    from recipe_guard.report.page import write_page
     from recipe_guard.report.summary import summarize
+    from recipe_guard.report.verdict import judge
 
-    click.echo("\n".join(summarize(DataDir(data_dir), exp_dir)))
+    facts = gather(DataDir(data_dir), exp_dir, failed_stage)
+    if facts.is_empty and not failed_stage:
+        raise RecipeError(f"{data_dir} holds no prepared data and {exp_dir} no run. Set --data-dir and --exp-dir.")
+    verdict = judge(facts, max_rejected)
+    click.echo("\n".join(summarize(facts, verdict)))
+    click.echo(f"The full report is {write_page(facts, verdict)}")
+    if facts.damage:
+        raise RecipeError(f"The report lacks what {plural(len(facts.damage), 'damaged file')} held.")
 
 
-COMMANDS = (check, report)
+@click.command()
+def doctor() -> None:
+    """Check torch, CUDA, k2, lhotse, icefall, sox and ffmpeg against each other. Exits 1 on a problem."""
+    from recipe_guard.doctor.checks import examine
+
+    problems = []
+    for finding in examine():
+        click.echo(finding)
+        if finding.status == "PROBLEM":
+            problems.append(finding.subject)
+    click.echo(f"\nTo fix: {', '.join(problems)}." if problems else "\nNothing needs fixing.")
+    sys.exit(1 if problems else 0)
+
+
+COMMANDS = (check, suspects, report, doctor)

@@ -1,1 +1,1 @@
-"""What a finished run tells its user. Private."""
+"""What a run tells its user: facts read from DATA and EXP, a verdict on them, and the page. Private."""

@@ -1,48 +1,36 @@
 """A run in a screenful of text."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
-
-import orjson
 
 from recipe_guard.console import plural, some
-from recipe_guard.data.layout import DataDir
-from recipe_guard.data.ledger import Tally, read_ledger
-from recipe_guard.decode.scoring import headline
-from recipe_guard.files import Json, numbered_lines, read_json
+from recipe_guard.report.facts import Facts
+from recipe_guard.report.verdict import Verdict
 
 
-def summarize(data: DataDir, exp_dir: Path) -> Iterator[str]:
-    tallies = [Tally(split, read_ledger(data.ledger(split))) for split in data.splits()]
-    yield f"\nData ({data.root}/ledger)"
-    for tally in tallies:
-        yield from (f"  {line}" for line in (*tally.causes(), tally.totals()))
+def summarize(facts: Facts, verdict: Verdict) -> Iterator[str]:
+    yield f"\nData ({facts.data.root}/ledger)"
+    for split in facts.corpus.splits.values() if facts.corpus else ():
+        yield from (f"  {line}" for line in (*split.tally.causes(), split.tally.totals()))
+    if not facts.corpus:
+        yield "  Nothing has been imported."
 
-    yield f"\nTraining ({exp_dir}/guard)"
-    by_kind = defaultdict(list)
-    for event in _events(exp_dir):
-        by_kind[event["code"], event["action"]].append(event)
-    for (code, action), events in by_kind.items():
-        ids = list(dict.fromkeys(name for event in events for name in event["ids"]))
-        what = f"{plural(len(ids), 'utterance')}: {some(ids)}" if ids else events[-1]["detail"]
-        yield f"  {code}, {action}: {what}" + (f" ({len(events)} times)" if len(events) > 1 and not ids else "")
-    if not by_kind:
+    yield f"\nTraining ({facts.exp_dir}/guard)"
+    for kind in facts.events.kinds.values():
+        what = f"{plural(len(kind.ids), 'utterance')}: {some(list(kind.ids))}" if kind.ids else kind.last_detail
+        times = f" ({kind.times} times)" if kind.times > 1 and not kind.ids else ""
+        yield f"  {kind.code}, {kind.action}: {what}{times}"
+    if not facts.events.kinds:
         yield "  The guards recorded no event."
+    if ranking := facts.ranking:
+        count = plural(ranking.standing_out, "training transcript") if ranking.standing_out else "no transcript"
+        yield f"  The model doubts {count}; those that it fits worst are in {facts.exp_dir / ranking.list_name}."
 
-    yield f"\nResults ({exp_dir}/decode)"
-    scores = sorted(exp_dir.glob("decode/*/*/score.json"))
-    for path in scores:
-        result = read_json(path)
-        weights = " to ".join(dict.fromkeys([result["checkpoints"][0], result["checkpoints"][-1]]))
-        yield f"  {path.parent.parent.name}, {path.parent.name}: {headline(result)} ({weights})"
-    if not scores:
+    yield f"\nResults ({facts.exp_dir}/decode)"
+    for score in facts.scores:
+        weights = f" ({score.weights})" if score.weights else ""
+        yield f"  {score.split}, {score.method}: {score.headline}{weights}{'; OUT OF DATE' * bool(score.why_stale)}"
+    if not facts.scores:
         yield "  Nothing has been decoded."
 
-
-def _events(exp_dir: Path) -> Iterator[Json]:
-    for path in sorted(exp_dir.glob("guard/events*.jsonl")):
-        for _, line in numbered_lines(path):
-            with suppress(orjson.JSONDecodeError):  # a line that a full disk cut short
-                yield orjson.loads(line)
+    yield f"\n{verdict.title}."
+    yield from (f"  {sentence}" for sentence in (*verdict.reasons, *verdict.cautions))

@@ -1,0 +1,1 @@
+"""Checking the installed libraries and programs against each other. Private."""

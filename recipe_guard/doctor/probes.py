@@ -1,0 +1,97 @@
+"""What `doctor` tries, each in a process of its own: `python probes.py NAME`.
+
+A probe prints each fact as it learns it, so that those before an abort survive. This file imports nothing of
+recipe_guard, and nothing else before it is asked to.
+"""
+
+import importlib
+import json
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+MARK = "recipe-guard-fact "  # libraries print too
+_OTHER_PACKAGES = (
+    "jinja2", "kaldi_decoder", "kaldialign", "kaldifst", "lilcom", "matplotlib", "scipy", "sentencepiece",
+    "soundfile", "soxr", "tensorboard",
+)  # fmt: skip
+
+
+def tell(**facts: Any) -> None:
+    print(f"\n{MARK}{json.dumps(facts)}", flush=True)
+
+
+def torch_runs() -> None:
+    import torch
+
+    tell(version=str(torch.__version__), cuda=torch.version.cuda, step="compute")
+    (torch.ones(2, 2) @ torch.ones(2, 2)).sum().item()
+    tell(step="numpy")
+    torch.from_numpy(torch.ones(2).numpy())
+
+
+def cuda_runs() -> None:
+    import torch
+
+    with warnings.catch_warnings(record=True) as caught:  # an old driver is only a warning
+        warnings.simplefilter("always")
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    tell(complaint=str(caught[0].message) if caught else "")
+    for index in range(count):
+        gpu = torch.cuda.get_device_properties(index)
+        tell(count=count, name=gpu.name, arch=f"sm_{gpu.major}{gpu.minor}", built_for=torch.cuda.get_arch_list())
+        ones = torch.ones(8, 8, device=f"cuda:{index}")
+        (ones @ ones).relu().sum().item()
+
+
+def k2_runs() -> None:
+    import k2
+    import torch
+
+    tell(with_cuda=bool(k2.with_cuda), step="compute")
+    for device in ["cpu", *(["cuda"] if k2.with_cuda and torch.cuda.is_available() else [])]:
+        tell(device=device)
+        lm, am = (torch.zeros(1, length, 4, device=device, requires_grad=True) for length in (3, 6))
+        symbols = torch.tensor([[1, 2]], device=device)
+        k2.rnnt_loss_smoothed(lm, am, symbols, termination_symbol=0, rnnt_type="modified").backward()
+        k2.arc_sort(k2.ctc_topo(3, modified=True, device=device))
+
+
+def lhotse_runs() -> None:
+    import lhotse
+    from lhotse.cut import PaddingCut
+    from lhotse.dataset import SimpleCutSampler
+
+    tell(step="sampler")
+    cuts = lhotse.CutSet.from_cuts([PaddingCut("silence", 1.0, 16000, feat_value=0.0)])
+    next(iter(SimpleCutSampler(cuts, max_duration=10.0, world_size=1, rank=0)))
+
+
+def icefall_imports() -> None:
+    importlib.import_module("icefall.utils")
+
+
+def others_import() -> None:
+    for name in _OTHER_PACKAGES:
+        tell(package=name)
+        importlib.import_module(name)
+
+
+PROBES: dict[str, Callable[[], None]] = {
+    "torch": torch_runs,
+    "cuda": cuda_runs,
+    "k2": k2_runs,
+    "lhotse": lhotse_runs,
+    "icefall": icefall_imports,
+    "others": others_import,
+}
+
+if __name__ == "__main__":
+    try:
+        PROBES[sys.argv[1]]()
+    except Exception as error:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        tell(error=f"{type(error).__name__}: {error}", missing=missing)
+    else:
+        tell(finished=True)

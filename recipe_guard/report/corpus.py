@@ -1,0 +1,143 @@
+"""What preparation made of the corpus. Files are streamed, and only numbers are kept for each utterance."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from recipe_guard.budget import Amount
+from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
+from recipe_guard.data.ledger import Row, Tally, read_ledger
+from recipe_guard.data.limits import THRESHOLDS, Limits, Threshold, flag_of
+from recipe_guard.data.tokenizer import Tokenizer
+from recipe_guard.files import read_json, read_jsonl
+from recipe_guard.report.damage import Damage
+
+_EXAMPLES = 10
+_STAGES = ("import", "fbank", "bpe", "limits")
+
+
+@dataclass
+class Spread:
+    """A positive quantity, over the training utterances."""
+
+    kept: "array[float]" = field(default_factory=lambda: array("f"))
+    rejected: "array[float]" = field(default_factory=lambda: array("f"))
+
+    def add(self, value: float, is_rejected: bool) -> None:
+        if 0 < value < 1e9:
+            (self.rejected if is_rejected else self.kept).append(value)
+
+    def __len__(self) -> int:
+        return len(self.kept) + len(self.rejected)
+
+
+@dataclass(frozen=True)
+class Cause:
+    split: str
+    stage: str
+    status: str
+    code: str
+    amount: Amount
+    examples: list[Row]
+
+
+class Split:
+    def __init__(self, name: str, rows: Iterable[Row], left_out: Collection[str], excluded: Collection[str]) -> None:
+        """`left_out` holds the ids that the training guards named, and `excluded` those of --exclude."""
+        self.name, self.tally, self.durations = name, Tally(name), Spread()
+        self.rejected_ids: set[str] = set()
+        self.lost_at: dict[str, Amount] = defaultdict(Amount)  # by stage, "training" being one
+        self._examples: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
+        for row in rows:
+            row.requested |= row.status == "rejected" and row.id in excluded
+            self._add(row, row.id in left_out)
+
+    def _add(self, row: Row, is_left_out: bool) -> None:
+        self.tally.add(row)
+        self.durations.add(row.seconds, row.status == "rejected")
+        if row.status == "rejected":
+            self.rejected_ids.add(row.id)
+            self.lost_at[row.stage].add(row.seconds)
+        elif is_left_out:
+            self.lost_at["training"].add(row.seconds)
+        if row.status != "kept" and len(examples := self._examples[row.stage, row.status, row.code]) < _EXAMPLES:
+            examples.append(row)
+
+    @property
+    def losses(self) -> list[tuple[str, Amount]]:
+        """In the order of the stages."""
+        return [
+            (stage, self.lost_at[stage]) for stage in dict.fromkeys([*_STAGES, *self.lost_at]) if stage in self.lost_at
+        ]
+
+    @property
+    def remaining(self) -> Amount:
+        total, losses = self.tally.total, self.lost_at.values()
+        seconds = max(total.seconds - sum(loss.seconds for loss in losses), 0.0)
+        return Amount(total.utterances - sum(loss.utterances for loss in losses), seconds)
+
+    @property
+    def causes(self) -> list[Cause]:
+        return [Cause(self.name, *key, amount, self._examples[key]) for key, amount in self.tally.by_cause.items()]
+
+
+@dataclass(frozen=True)
+class LimitCost:
+    flag: str
+    threshold: Threshold
+    cost: Amount
+
+
+@dataclass
+class Corpus:
+    splits: dict[str, Split] = field(default_factory=dict)
+    unfinished_stage: str | None = None
+    limits: Limits | None = None
+    limit_costs: list[LimitCost] = field(default_factory=list)
+    token_rates: Spread = field(default_factory=Spread)
+
+    @property
+    def causes(self) -> list[Cause]:
+        """Rejections before repairs, and the commonest first."""
+        causes = (cause for split in self.splits.values() for cause in split.causes)
+        return sorted(causes, key=lambda cause: (cause.status != "rejected", -cause.amount.utterances))
+
+
+def read_corpus(data: DataDir, left_out: Mapping[str, Collection[str]], damage: Damage) -> Corpus | None:
+    """None if nothing has been imported."""
+    if not data.splits_file.exists():
+        return None
+    outputs = {"fbank": data.cuts("train"), "bpe": data.bpe_model, "limits": data.limits}
+    corpus = Corpus(unfinished_stage=next((stage for stage, path in outputs.items() if not path.exists()), None))
+    if data.limits.exists():
+        with damage.reading(data.limits):
+            corpus.limits = Limits.load(data.limits)
+            corpus.limit_costs = _limit_costs(data, corpus.limits)
+    with damage.reading(data.splits_file):
+        for name in data.splits():
+            excluded = corpus.limits.excluded if corpus.limits and name in FILTERED_SPLITS else ()
+            with damage.reading(data.ledger(name)):
+                corpus.splits[name] = Split(name, read_ledger(data.ledger(name)), left_out.get(name, ()), excluded)
+    if "train" in corpus.splits and corpus.unfinished_stage not in ("fbank", "bpe"):
+        with damage.reading(data.cuts("train")):
+            corpus.token_rates = _token_rates(data, corpus.splits["train"].rejected_ids)
+    return corpus
+
+
+def _limit_costs(data: DataDir, limits: Limits) -> list[LimitCost]:
+    stored = read_json(data.limits)
+    costs = {
+        name: Amount(int(stored[name]["utterances"]), 3600.0 * stored[name]["hours"]) for name in THRESHOLDS.values()
+    }
+    return [LimitCost(flag_of(name), getattr(limits, name), cost) for name, cost in costs.items()]
+
+
+def _token_rates(data: DataDir, rejected_ids: Collection[str]) -> Spread:
+    tokenizer, rates = Tokenizer.load(data.bpe_model), Spread()
+    for cut in read_jsonl(data.cuts("train")):
+        supervisions = cut.get("supervisions", ())
+        if len(supervisions) == 1 and cut["duration"] > 0:
+            (tokens,) = tokenizer.encode([supervisions[0].get("text") or ""])
+            rates.add(len(tokens) / cut["duration"], cut["id"] in rejected_ids)
+    return rates

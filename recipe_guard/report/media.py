@@ -1,0 +1,91 @@
+"""Spectrograms and audio as data URLs, within the room that the page has for them."""
+
+import base64
+import io
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+import numpy as np
+import soundfile as sf
+import soxr
+from matplotlib import colormaps, image
+from numpy.typing import NDArray
+
+from recipe_guard.data.layout import SAMPLE_RATE, DataDir
+from recipe_guard.errors import RecipeError
+from recipe_guard.files import Json, read_jsonl
+
+LONGEST_CLIP_SECONDS = 20
+_WIDEST_PICTURE = 600
+_SHADES = 24  # few colours compress well
+_NON_FINITE_COLOUR = (0, 229, 255)  # in no part of the colour map
+
+
+class Room:
+    """First come, first served."""
+
+    def __init__(self, characters: int) -> None:
+        self._left = characters
+        self.has_run_out = False
+
+    def admit(self, make: Callable[[], str | None], copies: int = 1) -> str | None:
+        url = None if self.has_run_out else make()
+        self._left -= copies * len(url or "")
+        self.has_run_out = self._left < 0
+        return None if self.has_run_out else url
+
+
+def non_finite(features: NDArray[np.float32]) -> NDArray[np.bool_]:
+    return np.asarray(~np.isfinite(features).all(1))
+
+
+def spectrogram(features: NDArray[np.float32]) -> str:
+    """Of (frames, bins). A frame with any value that is not finite becomes a stripe, however long the clip."""
+    starts = np.arange(0, len(features), -(-len(features) // _WIDEST_PICTURE))
+    columns, finite = features[starts].astype(np.float64), features[np.isfinite(features)].astype(np.float64)
+    low, high = np.quantile(finite, [0.02, 0.998]) if finite.size else (0.0, 1.0)
+    levels = ((np.nan_to_num(columns, posinf=0, neginf=0) - low) / max(high - low, 1e-6)).clip(0, 1)
+    pixels = colormaps["magma"](np.round(levels * _SHADES) / _SHADES, bytes=True)[..., :3]
+    pixels[np.logical_or.reduceat(non_finite(features), starts)] = _NON_FINITE_COLOUR
+    png = io.BytesIO()
+    image.imsave(png, np.ascontiguousarray(pixels.transpose(1, 0, 2)[::-1]), format="png")
+    return _data_url("image/png", png.getvalue())
+
+
+def find_cuts(data: DataDir, split: str, ids: Collection[str]) -> dict[str, Json]:
+    """A player is an extra, so a manifest that is absent or damaged only means that there is none."""
+    cuts: dict[str, Json] = {}
+    path = data.cuts(split) if data.cuts(split).exists() else data.imported_cuts(split)
+    with suppress(OSError, RecipeError, LookupError, TypeError):
+        for cut in read_jsonl(path):
+            if cut["id"] in ids:
+                cuts[cut["id"]] = cut
+                if len(cuts) == len(ids):
+                    break
+    return cuts
+
+
+def clip(cut: Json) -> str | None:
+    """None unless the audio is a plain file that is still there: a report runs no pipe and fetches no URL."""
+    try:
+        (source,) = cut["recording"]["sources"]
+        if source["type"] != "file" or cut["recording"].get("transforms"):
+            return None
+        with sf.SoundFile(source["source"]) as file:
+            file.seek(round(cut["start"] * file.samplerate))
+            frames = round(min(cut["duration"], LONGEST_CLIP_SECONDS) * file.samplerate)
+            channels, rate = file.read(frames, "float32", always_2d=True), file.samplerate
+        is_one = channels.shape[1] > 1 and isinstance(cut["channel"], int)
+        samples = channels[:, source["channels"].index(cut["channel"])] if is_one else channels.mean(1)
+    except (LookupError, ValueError, TypeError, OSError, sf.SoundFileError):
+        return None
+    if not len(samples):
+        return None
+    kind, media_type = ("MP3", "audio/mpeg") if "MP3" in sf.available_formats() else ("FLAC", "audio/flac")
+    samples, encoded = soxr.resample(np.nan_to_num(samples).clip(-1, 1), rate, SAMPLE_RATE), io.BytesIO()
+    sf.write(encoded, samples, SAMPLE_RATE, format=kind)
+    return _data_url(media_type, encoded.getvalue())
+
+
+def _data_url(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"

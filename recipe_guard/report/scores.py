@@ -1,0 +1,123 @@
+"""Each decoding's score and worst utterances, and whether it still describes this model and this data."""
+
+import ast
+import heapq
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from recipe_guard.data.layout import DataDir
+from recipe_guard.decode.scoring import Scored, align, count_errors, headline
+from recipe_guard.files import Json, numbered_lines, read_json, read_jsonl
+from recipe_guard.report.damage import Damage
+
+_WORST = 10
+_WORDS_SHOWN = 60
+_RECOGS_LINE = re.compile(r"(.*?):\t(ref|hyp)=(\[.*\])\s*")
+_COUNTS = ("wer", "cer", "errors", "ref_words", "insertions", "deletions", "substitutions", "expected", "decoded")
+
+
+@dataclass(frozen=True)
+class Mistake:
+    utterance: Scored
+    errors: int
+
+    @property
+    def excerpt(self) -> slice:
+        """The part of the alignment to show: all of it, or of a long one a stretch from just before its first error."""
+        pairs = self.utterance.alignment
+        first = next((index for index, (ref, hyp) in enumerate(pairs) if ref != hyp), 0)
+        start = max(min(first - _WORDS_SHOWN // 8, len(pairs) - _WORDS_SHOWN), 0)
+        return slice(start, start + _WORDS_SHOWN)
+
+
+@dataclass
+class Score:
+    split: str
+    method: str
+    result: Json  # score.json
+    headline: str
+    written_at: float
+    why_stale: str = ""
+    worst: list[Mistake] = field(default_factory=list)
+    confusions: list[tuple[tuple[str, str], int]] = field(default_factory=list)
+    with_errors: int = 0  # decoded utterances
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.result["missing"] and self.result["decoded"] >= self.result["expected"]
+
+    @property
+    def weights(self) -> str:
+        names = self.result["checkpoints"]
+        return " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+
+    @property
+    def worst_speakers(self) -> list[tuple[str, Json]]:
+        """Empty where there is one speaker, or where each utterance stands for its own."""
+        speakers = self.result["speakers"]
+        if not 1 < len(speakers) < self.result["expected"]:
+            return []
+        return heapq.nlargest(_WORST, speakers.items(), key=lambda item: item[1]["wer"])
+
+
+def read_scores(exp_dir: Path, data: DataDir, damage: Damage) -> list[Score]:
+    scores = []
+    for path in sorted(exp_dir.glob("decode/*/*/score.json"), key=lambda path: (path.parts[-3] == "dev", path)):
+        with damage.reading(path):
+            scores.append(score := _read_score(path))
+            if (recogs := path.with_name("recogs.txt")).exists():
+                with damage.reading(recogs):
+                    _examine(score, recogs, data)
+    return scores
+
+
+def unfinished_decodings(exp_dir: Path) -> list[str]:
+    folders = (folder for folder in sorted(exp_dir.glob("decode/*/*")) if folder.is_dir())
+    return [f"{folder.parent.name}, {folder.name}" for folder in folders if not (folder / "score.json").exists()]
+
+
+def _read_score(path: Path) -> Score:
+    """What the page will format is checked here, where a fault can be laid to its file."""
+    result: Json = {"wer_ci95": None, "speakers": {}, "why_missing": {}, "checkpoints": []} | read_json(path)
+    numbers = [result[name] for name in _COUNTS] + list(result["wer_ci95"] or ())
+    numbers += [own[name] for own in result["speakers"].values() for name in ("wer", "errors", "ref_words")]
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise TypeError("a count is not a number")
+    result["missing"], result["checkpoints"] = (list(map(str, result[key])) for key in ("missing", "checkpoints"))
+    result["why_missing"] = dict(result["why_missing"])
+    return Score(path.parts[-3], path.parts[-2], result, headline(result), path.stat().st_mtime)
+
+
+def _examine(score: Score, recogs: Path, data: DataDir) -> None:
+    texts: dict[str, dict[str, str]] = {"ref": {}, "hyp": {}}
+    for name, kind, text in _read_recogs(recogs):
+        texts[kind][name] = text
+    references, missing = texts["ref"], set(score.result["missing"])
+    wrong = {name: text for name, text in references.items() if name not in missing and text != texts["hyp"][name]}
+    scored = align(wrong, texts["hyp"], {})
+    mistakes = (Mistake(utterance, count_errors([utterance])["errors"]) for utterance in scored)
+    score.worst = heapq.nlargest(_WORST, mistakes, key=lambda one: (one.errors, -len(one.utterance.ref)))
+    score.confusions, score.with_errors = _confusions(scored), len(scored)
+
+    if (path := data.references(score.split)).exists():
+        current = {row["id"]: " ".join(row["text"].split()) for row in read_jsonl(path)}
+        if current != references:
+            score.why_stale = f"It scored other utterances or transcripts than {data.root} now has for {score.split}."
+
+
+def _read_recogs(path: Path) -> Iterator[tuple[str, str, str]]:
+    for _, line in numbered_lines(path):
+        if match := _RECOGS_LINE.fullmatch(line.decode()):
+            try:
+                words = ast.literal_eval(match[3])
+            except SyntaxError as error:
+                raise ValueError(error.msg) from None
+            yield match[1], match[2], " ".join(words)
+
+
+def _confusions(scored: Iterable[Scored]) -> list[tuple[tuple[str, str], int]]:
+    pairs = Counter(pair for utterance in scored for pair in utterance.alignment if pair[0] != pair[1])
+    return pairs.most_common(_WORST)

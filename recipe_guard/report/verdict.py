@@ -1,0 +1,121 @@
+"""What a user should conclude, in a title and a few sentences. It claims only what the files show."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from recipe_guard.console import plural, some
+from recipe_guard.report.facts import Facts, epoch_of
+
+Level = Literal["done", "caution", "failed"]
+
+_USELESS_WER = 80.0
+_SEE_OUTPUT = "The command's own output has the error."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    level: Level
+    title: str
+    reasons: list[str]  # for the title
+    cautions: list[str]  # whatever else bears on how far to trust the run
+
+
+def judge(facts: Facts, max_rejected: float) -> Verdict:
+    level, title, reasons = _outcome(facts, _over_budget(facts, max_rejected))
+    cautions = [caution for caution in _cautions(facts) if caution not in reasons]
+    return Verdict("caution" if level == "done" and cautions else level, title, reasons, cautions)
+
+
+def _outcome(facts: Facts, over_budget: list[str]) -> tuple[Level, str, list[str]]:
+    failed, scores, trouble = facts.failed_stage, facts.current_scores, _training_trouble(facts)
+    if over_budget:
+        return "failed" if failed else "caution", "Preparation rejected more than its budget", over_budget
+    if failed == "prepare":
+        older = [f"What follows of {facts.data.root} may be from an earlier run."] if facts.corpus else []
+        return "failed", "Preparation failed", [*_unfinished_preparation(facts), _SEE_OUTPUT, *older]
+    if failed == "train" or (trouble and not scores):
+        return "failed", "Training did not finish", [trouble or f"It recorded no reason. {_SEE_OUTPUT}"]
+    if incomplete := [score for score in scores if not score.is_complete]:
+        counts = {score.split: (score.result["decoded"], score.result["expected"]) for score in incomplete}
+        reasons = [
+            f"{split}: {done:,} of {plural(due, 'utterance')} were decoded." for split, (done, due) in counts.items()
+        ]
+        return "failed", "The score is incomplete", [*reasons, "The words of the rest count as deleted."]
+    if failed == "decode":
+        older = ["The scores below may be from an earlier run."] if scores else []
+        return "failed", "Decoding failed", [*_unfinished_decoding(facts), _SEE_OUTPUT, *older]
+    if scores:
+        splits = list(dict.fromkeys(score.split for score in scores))
+        return "done", f"Every utterance of {some(splits)} is scored", []
+    if facts.scores:
+        return "caution", "The scores are out of date", [facts.scores[0].why_stale, "Decode again."]
+    if facts.damage:
+        return "failed", "Some of the run's files cannot be read", list(facts.damage)
+    if facts.has_trained or facts.unfinished_decodings:
+        title = "Trained, but not scored" if facts.history.has_ended else "There is no score yet"
+        return "caution", title, _unfinished_decoding(facts) or [f"{facts.exp_dir} holds no decoding."]
+    if unfinished := _unfinished_preparation(facts):
+        return "caution", "Preparation has not finished", unfinished
+    return "caution", "Prepared, but not trained", [f"{facts.exp_dir} holds no training run."]
+
+
+def _over_budget(facts: Facts, max_rejected: float) -> list[str]:
+    """A run that got past preparation was within its own budget, whatever that was."""
+    got_past = facts.failed_stage != "prepare" and (facts.failed_stage or facts.has_trained or facts.scores)
+    if got_past or not facts.corpus:
+        return []
+    return [reason for split in facts.corpus.splits.values() if (reason := split.tally.reason_to_stop(max_rejected))]
+
+
+def _unfinished_preparation(facts: Facts) -> list[str]:
+    stage = facts.corpus.unfinished_stage if facts.corpus else "import"
+    return [f"The stage {stage} has not finished in {facts.data.root}."] if stage else []
+
+
+def _unfinished_decoding(facts: Facts) -> list[str]:
+    return [f"The decoding of {name} has not finished." for name in facts.unfinished_decodings]
+
+
+def _training_trouble(facts: Facts) -> str:
+    history, stop = facts.history, facts.events.last_stop
+    if history.error:
+        return history.error
+    if history.first_steps and not history.has_ended:
+        place = f"after step {history.train[-1].step:,}" if history.train else "before its first loss"
+        how = "it was killed" if facts.failed_stage == "train" else "it was killed, or is still running"
+        return f"Its record breaks off {place}: {how}. The same command resumes it."
+    # Events have no time. After a clean ending, or beside a score, a stop was most likely overcome.
+    is_overcome = history.has_ended or (facts.scores and facts.failed_stage != "train")
+    return "" if is_overcome else stop
+
+
+def _cautions(facts: Facts) -> Iterator[str]:
+    scores = facts.current_scores
+    if scores and (trouble := _training_trouble(facts)):
+        yield f"Training did not finish. {trouble}"
+    if scores:
+        yield from _unfinished_decoding(facts)
+        if stale := [f"{score.split} with {score.method}" for score in facts.scores if score.why_stale]:
+            yield f"Out of date, and not counted here: {some(stale)}."
+        if unscored := _unscored_test_sets(facts):
+            yield f"There is no current score for {some(unscored)}."
+        elif all(score.split == "dev" for score in scores):
+            yield "Only dev is scored, and no test set."
+        if min(score.result["wer"] for score in scores) >= _USELESS_WER:
+            yield "The model recognises next to nothing. Look at the loss curves: it may need more epochs or data."
+        yield from _older_weights(facts)
+    if facts.has_other_tokenizer:
+        yield f"{facts.exp_dir} was trained with another tokenizer than {facts.data.root} has now."
+    yield from facts.damage
+
+
+def _unscored_test_sets(facts: Facts) -> list[str]:
+    accounted_for = {"train", "dev", *(score.split for score in facts.current_scores)}
+    return [split for split in (facts.corpus.splits if facts.corpus else ()) if split not in accounted_for]
+
+
+def _older_weights(facts: Facts) -> Iterator[str]:
+    used = {epoch_of(name) for score in facts.current_scores for name in score.result["checkpoints"][-1:]}
+    if others := sorted(epoch for epoch in used if epoch is not None and facts.last_epoch not in (None, epoch)):
+        yield f"A score is of epoch {others[0]}, but the last in {facts.exp_dir} is epoch {facts.last_epoch}."

@@ -1,0 +1,1 @@
+"""Ranking training utterances by how badly the model fits their transcripts. Private."""

@@ -1,0 +1,88 @@
+"""The ranking on disk: `suspects.json` for the report, and a list that `--exclude` accepts. Imports no torch."""
+
+import itertools
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from recipe_guard.data.kaldi_table import read_entries
+from recipe_guard.errors import RecipeError
+from recipe_guard.files import file_digest, read_json, write_json, write_lines
+
+RANKING_FILE = "suspects.json"
+
+
+@dataclass(frozen=True)
+class Suspect:
+    id: str
+    misfit: float  # nats per token
+    seconds: float
+    source: str  # file:line
+    text: str
+    heard: str  # what the model recognises
+
+
+@dataclass(frozen=True)
+class Ranking:
+    suspects: list[Suspect]  # the worst, worst first
+    ranked: int
+    unranked: list[str]  # ids that gave no finite loss
+    median: float
+    threshold: float  # a misfit above it stands out
+    standing_out: int  # of all that were ranked
+    checkpoints: list[str]
+    fingerprint: str  # of all that the ranking depends on
+    list_name: str = ""
+    list_digest: str = ""
+
+
+def read_ranking(exp_dir: Path) -> Ranking | None:
+    if not (path := exp_dir / RANKING_FILE).exists():
+        return None
+    stored = read_json(path)
+    try:
+        numbers = {name: float(stored[name]) for name in ("median", "threshold")}
+        counts = {name: int(stored[name]) for name in ("ranked", "standing_out")}
+        names = {name: list(map(str, stored[name])) for name in ("unranked", "checkpoints")}
+        suspects = [Suspect(**row | {"misfit": float(row["misfit"])}) for row in stored["suspects"]]
+        stored |= {**numbers, **counts, **names, "suspects": suspects}
+        return Ranking(**stored)
+    except (KeyError, TypeError, ValueError) as error:
+        raise RecipeError(f"{path} is not a ranking ({error!r}). Run `recipe-guard suspects` again.") from None
+
+
+def earlier_ranking(exp_dir: Path) -> Ranking | None:
+    """One that does not open is as good as none, since it is about to be replaced."""
+    with suppress(RecipeError):
+        return read_ranking(exp_dir)
+    return None
+
+
+def write_ranking(exp_dir: Path, ranking: Ranking, excluded: Collection[str]) -> Ranking:
+    path = _free_list(exp_dir, excluded)
+    # No heading: `--exclude` would take it for an id.
+    write_lines(path, (_line(suspect, ranking) for suspect in ranking.suspects))
+    ranking = replace(ranking, list_name=path.name, list_digest=file_digest(path))
+    write_json(exp_dir / RANKING_FILE, asdict(ranking))
+    return ranking
+
+
+def _line(suspect: Suspect, ranking: Ranking) -> str:
+    strength = "stands out" if suspect.misfit > ranking.threshold else "does not stand out"
+    doubt = f"a model's suspicion, not a verdict: misfit {suspect.misfit:.2f} {strength}"
+    return " ".join(f"{suspect.id} {doubt} | {suspect.source} | text: {suspect.text} | heard: {suspect.heard}".split())
+
+
+def _free_list(exp_dir: Path, excluded: Collection[str]) -> Path:
+    """A list that the user has edited, or is excluding, has become theirs. The new one then gets the next number."""
+    earlier = earlier_ranking(exp_dir)
+
+    def is_free(path: Path) -> bool:
+        if not path.exists():
+            return True
+        is_untouched = earlier and (earlier.list_name, earlier.list_digest) == (path.name, file_digest(path))
+        return bool(is_untouched) and not all(entry.key in excluded for entry in read_entries(path))
+
+    names = itertools.chain(["suspects.txt"], (f"suspects-{number}.txt" for number in itertools.count(2)))
+    return next(filter(is_free, (exp_dir / name for name in names)))

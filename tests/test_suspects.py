@@ -1,0 +1,96 @@
+import shutil
+
+import pytest
+import torch
+from builders import cuts, features_gone, spoil, two_supervisions, verdicts
+from commands import run
+
+from recipe_guard.losses.backend import transducer_loss_backend
+from recipe_guard.models.asr_model import AsrModel
+from recipe_guard.models.settings import PRESETS, ModelSettings
+from recipe_guard.suspects.listing import read_ranking
+from recipe_guard.suspects.misfit import choose_epochs, misfit
+
+
+@pytest.fixture
+def exp(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "exp")
+
+
+def saying(text):
+    return lambda cut, _: cut["supervisions"][0].update(text=text)
+
+
+def listed(path):
+    return [line.split()[0] for line in path.read_text().splitlines()]
+
+
+def test_wrong_transcripts_that_were_trained_on_come_first_and_can_be_excluded(data, tmp_path):
+    exp, texts = tmp_path / "exp", {name: cut.supervisions[0].text for name, cut in cuts(data).items()}
+    wrong = [next(name for name in texts if texts[name] == word) for word in ("GO", "STOP", "LEFT")]
+    spoil(data, "train", **{f"n{name[-3:]}": saying("YES RIGHT") for name in wrong})
+    folders = ("--data-dir", data, "--exp-dir", exp)
+    quickly = ("--num-epochs", 8, "--max-duration", 4, "--warm-step", 40, "--enable-spec-aug", "false", "--dropout", 0)
+    run("train", *folders, "--model", "ctc", *quickly)
+    assert "suspicions, not verdicts" in run("suspects", *folders, "--top", 3).out
+    assert sorted(listed(exp / "suspects.txt")) == sorted(wrong)
+    assert "not a verdict" in (exp / "suspects.txt").read_text()
+
+    run("report", *folders)
+    page = (exp / "report.html").read_text()
+    assert "suspicions, not verdicts" in page
+    assert all(f'aria-label="{name}"' in page for name in wrong)
+
+    assert "WARNING --exclude" not in run("limits", "--data-dir", data, "--exclude", exp / "suspects.txt").err
+    assert verdicts(data) == dict.fromkeys(wrong, "excluded")
+    run("suspects", *folders, "--top", 3)  # the list is in use now
+    assert sorted(listed(exp / "suspects.txt")) == sorted(wrong)
+    assert not set(listed(exp / "suspects-2.txt")) & set(wrong)
+
+
+def test_a_ranking_is_made_once_and_an_edited_list_is_kept(prepared, exp):
+    folders = ("--data-dir", prepared, "--exp-dir", exp)
+    run("suspects", *folders, "--top", 5)
+    assert "nothing to do" in run("suspects", *folders, "--top", 5).err
+    run("suspects", *folders, "--top", 4)
+    assert len(listed(exp / "suspects.txt")) == 4
+    (exp / "suspects.txt").write_text("train-007 my own note\n")
+    assert "suspects-2.txt" in run("suspects", *folders).out
+    assert listed(exp / "suspects.txt") == ["train-007"]
+
+
+def test_a_bad_cut_costs_only_its_own_rank(data, exp):
+    spoil(data, "train", n1=features_gone, n2=two_supervisions, n3=saying("GO STOP " * 100))
+    assert "Not ranked" in run("suspects", "--data-dir", data, "--exp-dir", exp).err
+    ranking = read_ranking(exp)
+    assert (ranking.ranked, ranking.unranked) == (87, ["train-001", "train-002", "train-003"])
+
+
+def test_it_needs_a_model_of_this_recipe(prepared, tmp_path):
+    folders = ("--data-dir", prepared, "--exp-dir", tmp_path)
+    assert "Train first" in run("suspects", *folders, code=1).err
+    torch.save({"model": {}}, tmp_path / "epoch-1.pt")
+    assert "not a checkpoint of this recipe" in run("suspects", *folders, code=1).err
+
+
+@pytest.mark.parametrize(("head", "loss"), [("ctc", "ctc_loss"), ("transducer", "pruned_loss")])
+def test_the_misfit_is_each_utterance_s_own_loss_per_token(head, loss):
+    torch.manual_seed(0)
+    model, backend = (
+        AsrModel(ModelSettings(PRESETS["tiny"], (head,), 10)).eval(),
+        transducer_loss_backend("auto", "cpu"),
+    )
+    features, lengths, tokens = torch.randn(3, 90, 80), torch.tensor([90, 61, 40]), [[3, 4, 4, 5], [], [6]]
+    alone = [
+        model(features[None, row, :length], length[None], [tokens[row]], backend)[loss] / (len(tokens[row]) + 1)
+        for row, length in enumerate(lengths)
+    ]
+    torch.testing.assert_close(
+        misfit(model, features, lengths, tokens, backend), torch.stack(alone), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_the_epochs_span_the_run_and_are_among_those_kept():
+    assert choose_epochs(range(1, 41)) == [5, 10, 20, 40]
+    assert choose_epochs([1]) == [1]
+    assert choose_epochs([28, 29, 30]) == [28, 30]
