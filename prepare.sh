@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Prepares data for training: manifests, features, a tokenizer and limits. With no data named, the demo's.
 #
-#   ./prepare.sh --train SRC [--dev SRC] [--test SRC]...   SRC: a Kaldi data directory or lhotse cuts
+#   ./prepare.sh --train SRC [--dev SRC] [--test SRC]...   SRC: a Kaldi data directory, lhotse cuts or Shar
 #   ./prepare.sh --recipe demo|an4|librispeech [--corpus-dir DIR]
 #
-# Stages: -1 get the corpus, 0 import, 1 fbank, 2 BPE, 3 limits. One whose inputs are unchanged is skipped.
+# Stages: -1 get the corpus, 0 import, 1 fbank, 2 BPE, 3 limits, 4 Shar. One whose inputs are unchanged is skipped.
 
 # shellcheck disable=SC2034  # `forward` reads the options by name
 set -euo pipefail
@@ -20,8 +20,9 @@ dev=                        # Your validation data. By default, a small part of 
 test=()                     # Your test data. May be repeated
 data_dir=data               # Where the results go
 stage=-1                    # The first stage to run
-stop_stage=3                # The last
+stop_stage=4                # The last
 nj=                         # Processes. By default, one for each core
+executor=                   # The address of a Dask scheduler, whose workers then stand in for those
 max_rejected=0.05           # Stop when a split loses more than this share. 1 never stops
 audio_root=                 # Where relative audio paths start
 channel=                    # The channel to use, from 0. By default, all mixed down
@@ -40,6 +41,8 @@ max_cut_duration=auto       # Leave out longer ones
 min_tokens_per_second=auto  # Leave out sparser transcripts
 max_tokens_per_second=auto  # Leave out denser transcripts
 exclude=                    # Leave out the ids that start the lines of this file
+shar=false                  # Stream train from lhotse Shar shards, for a corpus larger than memory
+shard_size=auto             # Cuts in a shard
 # End of options
 
 source "$root/local/common.sh"
@@ -56,14 +59,14 @@ fi
 
 if runs_stage 0; then
   log "Stage 0: import"
-  forward train dev test data_dir nj max_rejected exclude audio_root channel max_overrun allow_pipes \
-    pipe_timeout max_recording_hours allow_empty_text normalize_text
+  forward train dev test data_dir nj executor max_rejected exclude audio_root channel max_overrun \
+    allow_pipes pipe_timeout max_recording_hours allow_empty_text normalize_text
   recipe_guard import "${flags[@]}"
 fi
 
 if runs_stage 1; then
   log "Stage 1: fbank"
-  forward data_dir nj max_rejected exclude perturb_speed
+  forward data_dir nj executor max_rejected exclude perturb_speed shar
   recipe_guard fbank "${flags[@]}"
 fi
 
@@ -78,4 +81,10 @@ if runs_stage 3; then
   forward data_dir max_rejected exclude model min_duration max_cut_duration min_tokens_per_second \
     max_tokens_per_second
   recipe_guard limits "${flags[@]}"
+fi
+
+if [[ $shar == true ]] && runs_stage 4; then
+  log "Stage 4: Shar"
+  forward data_dir nj executor max_rejected shard_size
+  recipe_guard shar "${flags[@]}"
 fi

@@ -10,13 +10,14 @@ from recipe_guard.errors import TrainingStopped
 
 if TYPE_CHECKING:
     from recipe_guard.data.shar.indexing import forbid_lazy_indexing
+    from recipe_guard.data.shar.loader import shar_loader
     from recipe_guard.guards.batch import Fault
     from recipe_guard.guards.dataset import GuardedDataset
     from recipe_guard.guards.guard import Guard
     from recipe_guard.guards.policy import Policy
 
 __version__ = "0.1.0"
-__all__ = ["Fault", "Guard", "GuardedDataset", "Policy", "TrainingStopped", "forbid_lazy_indexing"]
+__all__ = ["Fault", "Guard", "GuardedDataset", "Policy", "TrainingStopped", "forbid_lazy_indexing", "shar_loader"]
 
 # Loaded on first use: they need torch, which takes seconds to import.
 _HOMES = {
@@ -25,6 +26,7 @@ _HOMES = {
     "GuardedDataset": "guards.dataset",
     "Policy": "guards.policy",
     "forbid_lazy_indexing": "data.shar.indexing",
+    "shar_loader": "data.shar.loader",
 }
 
 

@@ -11,11 +11,13 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from recipe_guard.cluster import Cluster
 from recipe_guard.console import progress
 from recipe_guard.errors import RecipeError
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+Workers = int | Cluster  # so many processes on this machine, or those of a Dask cluster
 
 _groups: set[int] = set()
 
@@ -60,14 +62,17 @@ def _start_worker() -> None:
 
 
 def run_jobs(
-    function: Callable[[Job], Result], jobs: Sequence[Job], num_workers: int, title: str
+    function: Callable[[Job], Result], jobs: Sequence[Job], workers: Workers, title: str
 ) -> Iterator[tuple[Job, Result]]:
     """Yield each job with its result, as it finishes."""
     if not jobs:
         return
+    if isinstance(workers, Cluster):
+        yield from progress(workers.run(function, jobs, title), title, len(jobs))
+        return
     # Forking spares each worker the seconds that importing torch takes.
     context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(min(num_workers, len(jobs)), context, _start_worker)
+    pool = ProcessPoolExecutor(min(workers, len(jobs)), context, _start_worker)
     try:
         futures = {pool.submit(function, job): job for job in jobs}
         for future in progress(as_completed(futures), title, len(jobs)):

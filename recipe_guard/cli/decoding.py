@@ -3,6 +3,8 @@
 import logging
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import click
 
 from recipe_guard.cli import options
 from recipe_guard.cli.options import COUNT, EXISTING_FILE, FOLDER, POSITIVE
-from recipe_guard.console import log_to_file, plural, some
+from recipe_guard.console import log_to_console, log_to_file, plural, some
 from recipe_guard.data.layout import DataDir
 from recipe_guard.decode.options import METHODS, SearchOptions
 from recipe_guard.errors import RecipeError
@@ -19,6 +21,7 @@ from recipe_guard.files import locked
 log = logging.getLogger(__name__)
 
 _allow_missing = options.switch("--allow-missing", False, "Exit 0 even if utterances are missing. They still count.")
+_LONGEST_WAIT_FOR_A_RANK = timedelta(days=1)  # ranks meet only when they have finished a split
 _MISSING_REMEDY = "The rest count as deletions. Pass --allow-missing true to accept that."
 
 
@@ -52,7 +55,9 @@ def _model_and_search(command: Callable[..., Any]) -> Callable[..., Any]:
 )
 @click.option("--split", "splits", multiple=True, help="dev or a test set. May be repeated. [default: the test sets]")
 @click.option("--bpe-model", type=EXISTING_FILE, help="Must be the model's. [default: DATA/lang_bpe/bpe.model]")
-@click.option("--world-size", type=COUNT, default=1, help="Worker processes, spread over the GPUs.")
+@click.option(
+    "--world-size", type=COUNT, default=1, help="Worker processes, spread over the GPUs. torchrun sets its own."
+)
 @_allow_missing
 def decode(
     data_dir: Path,
@@ -72,19 +77,29 @@ def decode(
     from recipe_guard.decode.coverage import Decoding, choose_splits
     from recipe_guard.decode.recognizer import Recognizer
     from recipe_guard.decode.scoring import headline
+    from recipe_guard.guards.ranks import Ranks
+    from recipe_guard.train.launch import is_a_rank, process_group
 
+    world_size = 1 if is_a_rank() else world_size
     threads = max(1, torch.get_num_threads() // world_size)
     torch.set_num_threads(1)  # OpenMP's threads do not survive the fork of a worker
     data = DataDir(data_dir)
     chosen = choose_splits(data, splits)
     recognizer = Recognizer(exp_dir, bpe_model or data.prepared(data.bpe_model), epoch, avg, SearchOptions(**search))
     incomplete = {}
-    with locked(exp_dir / "decode"):
-        log_to_file(exp_dir / "log", "decode")
+    # Over gloo, since the GPUs belong to the workers.
+    with process_group("gloo", _LONGEST_WAIT_FOR_A_RANK), ExitStack() as stack:
+        if (ranks := Ranks()).rank == 0:
+            stack.enter_context(locked(exp_dir / "decode"))
+            log_to_file(exp_dir / "log", "decode")
+        else:
+            log_to_console(logging.WARNING)
         log.info(f"Averaging {', '.join(path.name for path in recognizer.checkpoints)}.")
         for method in recognizer.methods(decoding_method):
             for split in chosen:
-                result = Decoding(recognizer, method, data, split, exp_dir).run(world_size, threads)
+                result = Decoding(recognizer, method, data, split, exp_dir).run(ranks, world_size, threads)
+                if result is None:
+                    continue
                 click.echo(f"{split}, {method}: {headline(result)}")
                 if result["missing"]:
                     incomplete[split] = f"{split}: only {result['decoded']} of {result['expected']} were decoded."

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from recipe_guard.budget import DEFAULT_MAX_REJECTED
+from recipe_guard.data.options import ImportOptions
 from recipe_guard.feasibility import HEADS
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -65,7 +66,10 @@ max_rejected = click.option(
     help="Stop when a split loses more than this share of its utterances or hours. 1 never stops.",
 )
 max_overrun = click.option(
-    "--max-overrun", type=NOT_NEGATIVE, default=0.1, help="Clamp a segment that overruns by up to so many seconds."
+    "--max-overrun",
+    type=NOT_NEGATIVE,
+    default=ImportOptions.max_overrun,
+    help="Clamp a segment that overruns by up to so many seconds.",
 )
 heads = click.option(
     "--model",

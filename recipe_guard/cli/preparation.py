@@ -6,13 +6,18 @@ import click
 
 from recipe_guard.cli import options
 from recipe_guard.cli.options import COUNT, EXISTING, EXISTING_FILE, EXISTING_FOLDER, FOLDER, NOT_NEGATIVE, POSITIVE
+from recipe_guard.cluster import Cluster
 from recipe_guard.data.kaldi_table import read_entries
 from recipe_guard.data.layout import DataDir
+from recipe_guard.data.options import AudioOptions, ImportOptions
 from recipe_guard.data.stages import Tolerance
 from recipe_guard.files import locked
-from recipe_guard.processes import usable_cores
+from recipe_guard.processes import Workers, usable_cores
 
 _nj = click.option("--nj", type=COUNT, default=lambda: min(usable_cores(), 16), show_default="cores", help="Processes.")
+_executor = click.option(
+    "--executor", metavar="ADDRESS", help="A Dask scheduler, such as tcp://HOST:8786, to use instead of --nj processes."
+)
 _exclude = click.option(
     "--exclude",
     type=EXISTING_FILE,
@@ -20,6 +25,10 @@ _exclude = click.option(
     help="Ids, one at the start of each line, that stage 3 leaves out of train and dev. The budget ignores them.",
 )
 _CASES = {"false": None, "true": "upper", "upper": "upper", "lower": "lower"}
+
+
+def _workers(nj: int, executor: str | None, data_dir: Path) -> Workers:
+    return Cluster(executor, data_dir.resolve()) if executor else nj
 
 
 @click.command()
@@ -40,16 +49,20 @@ def corpus(name: str, out: Path, corpus_dir: Path | None, full_libri: bool) -> N
 
 
 @click.command("import")
-@click.option("--train", type=EXISTING, required=True, help="A Kaldi data directory or a lhotse cuts manifest.")
+@click.option("--train", type=EXISTING, required=True, help="A Kaldi data directory, lhotse cuts or a Shar folder.")
 @click.option("--dev", type=EXISTING, help="Likewise. [default: a small part of train]")
 @click.option("--test", type=EXISTING, multiple=True, help="Likewise. May be repeated.")
 @options.data_dir
 @click.option("--audio-root", type=EXISTING_FOLDER, help="Where relative audio paths start.")
 @click.option("--channel", type=click.IntRange(0), help="The channel to use, from 0. [default: mix them down]")
 @options.max_overrun
-@options.switch("--allow-pipes", True, "Run the commands in wav.scp.")
-@click.option("--pipe-timeout", type=POSITIVE, default=600.0, help="Seconds that one command may take.")
-@click.option("--max-recording-hours", type=POSITIVE, default=12.0, help="Refuse a longer recording.")
+@options.switch("--allow-pipes", AudioOptions.allow_pipes, "Run the commands in wav.scp.")
+@click.option(
+    "--pipe-timeout", type=POSITIVE, default=AudioOptions.pipe_timeout, help="Seconds that one command may take."
+)
+@click.option(
+    "--max-recording-hours", type=POSITIVE, default=AudioOptions.max_recording_hours, help="Refuse a longer recording."
+)
 @options.allow_empty_text
 @click.option(
     "--normalize-text", type=click.Choice(list(_CASES)), default="false", help="Fold case and drop punctuation."
@@ -57,6 +70,7 @@ def corpus(name: str, out: Path, corpus_dir: Path | None, full_libri: bool) -> N
 @options.max_rejected
 @_exclude
 @_nj
+@_executor
 def import_(
     train: Path,
     dev: Path | None,
@@ -73,29 +87,42 @@ def import_(
     max_rejected: float,
     exclude: frozenset[str],
     nj: int,
+    executor: str | None,
 ) -> None:
     """Stage 0: measure the audio, and write lhotse manifests and the ledger."""
-    from recipe_guard.data.import_stage import ImportOptions, name_splits, run_import
-    from recipe_guard.data.tracks import AudioOptions
+    from recipe_guard.data.import_stage import name_splits, run_import
 
     audio = AudioOptions(allow_pipes, pipe_timeout, max_recording_hours)
     settings = ImportOptions(audio_root, channel, max_overrun, allow_empty_text, _CASES[normalize_text], audio)
+    sources, workers = name_splits(train, dev, test), _workers(nj, executor, data_dir)
     with locked(data_dir):
-        run_import(DataDir(data_dir), name_splits(train, dev, test), settings, nj, Tolerance(max_rejected, exclude))
+        run_import(DataDir(data_dir), sources, settings, workers, Tolerance(max_rejected, exclude))
 
 
 @click.command()
 @options.data_dir
 @options.switch("--perturb-speed", False, "Also train on copies at 0.9 and 1.1 times the speed.")
+@options.switch("--shar", False, "If train came as Shar, leave its data in its shards.")
 @options.max_rejected
 @_exclude
 @_nj
-def fbank(data_dir: Path, perturb_speed: bool, max_rejected: float, exclude: frozenset[str], nj: int) -> None:
+@_executor
+def fbank(
+    data_dir: Path,
+    perturb_speed: bool,
+    shar: bool,
+    max_rejected: float,
+    exclude: frozenset[str],
+    nj: int,
+    executor: str | None,
+) -> None:
     """Stage 1: compute 80-bin fbank features."""
     from recipe_guard.data.fbank_stage import run_fbank
 
     with locked(data_dir):
-        run_fbank(DataDir(data_dir), perturb_speed, nj, Tolerance(max_rejected, exclude))
+        run_fbank(
+            DataDir(data_dir), perturb_speed, shar, _workers(nj, executor, data_dir), Tolerance(max_rejected, exclude)
+        )
 
 
 @click.command()
@@ -131,4 +158,18 @@ def limits(
         run_limits(DataDir(data_dir), heads, requested, Tolerance(max_rejected, exclude))
 
 
-COMMANDS = (corpus, import_, fbank, bpe, limits)
+@click.command()
+@options.data_dir
+@options.automatic("--shard-size", COUNT, "N", "Cuts in a shard: 1,000, or fewer in a small corpus.")
+@options.max_rejected
+@_nj
+@_executor
+def shar(data_dir: Path, shard_size: int | None, max_rejected: float, nj: int, executor: str | None) -> None:
+    """Stage 4: write the training cuts, shuffled, into lhotse Shar shards."""
+    from recipe_guard.data.shar.stage import run_shar
+
+    with locked(data_dir):
+        run_shar(DataDir(data_dir), shard_size, _workers(nj, executor, data_dir), max_rejected)
+
+
+COMMANDS = (corpus, import_, fbank, bpe, limits, shar)

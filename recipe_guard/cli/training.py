@@ -8,6 +8,7 @@ import click
 
 from recipe_guard.cli import options
 from recipe_guard.cli.options import COUNT, EXISTING_FILE, NOT_NEGATIVE, POSITIVE, Number
+from recipe_guard.data.layout import DEFAULT_BUFFER_SIZE
 from recipe_guard.guards.policy import Policy
 from recipe_guard.models.settings import PRESETS
 from recipe_guard.train.options import TrainOptions
@@ -21,6 +22,8 @@ from recipe_guard.train.options import TrainOptions
 @options.automatic("--num-epochs", COUNT, "N", "Raise it to extend a finished run.")
 @options.automatic("--max-duration", POSITIVE, "SECONDS", "Padded seconds in a batch. auto measures what fits.")
 @click.option("--num-buckets", type=COUNT, default=30, help="At most; a small corpus gets fewer.")
+@options.switch("--shar", False, "Stream train from the shards of `prepare.sh --shar true`.")
+@click.option("--buffer-size", type=COUNT, default=DEFAULT_BUFFER_SIZE, help="Cuts that a reader of shards shuffles.")
 @click.option("--world-size", type=COUNT, default=1, help="Ranks to start on this machine, one for each GPU.")
 @options.backend
 @options.switch("--use-fp16", False, "Mixed precision with float16 and a gradient scale.")

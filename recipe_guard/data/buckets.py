@@ -22,11 +22,11 @@ class Buckets:
     sizes: tuple[int, ...]
 
     @classmethod
-    def for_corpus(cls, seconds: Sequence[float], max_duration: float, most: int) -> "Buckets":
-        """Buckets of equal hours, as many as the corpus can fill, with `max_duration` padded seconds a batch."""
+    def for_corpus(cls, seconds: Sequence[float], max_duration: float, most: int, readers: int = 1) -> "Buckets":
+        """Buckets of equal hours, as many as each reader can fill, with `max_duration` padded seconds a batch."""
         ordered = np.sort(np.asarray(seconds, dtype=float))
         filled = np.cumsum(ordered)
-        count = int(np.clip(filled[-1] / (max_duration * _FEWEST_BATCHES_PER_BUCKET), 1, most))
+        count = int(np.clip(filled[-1] / (readers * max_duration * _FEWEST_BATCHES_PER_BUCKET), 1, most))
         ends = np.searchsorted(filled, filled[-1] * np.arange(1, count) / count)
         bounds = np.unique([*ordered[ends], ordered[-1]]).tolist()
         return cls(tuple(bounds), tuple(max(1, int(max_duration / bound)) for bound in bounds))

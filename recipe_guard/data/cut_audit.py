@@ -40,11 +40,15 @@ def audit_cuts(path: Path, max_overrun: float) -> Iterator[Utterance]:
                 ) from None
             yield Utterance(f"line-{number}", source, verdict=malformed(error))
         else:
-            try:
-                yield from _audit(cut, source, max_overrun)
-            except MALFORMED as error:
-                yield Utterance(str(cut.get("id", f"line-{number}")), source, verdict=malformed(error))
+            yield from audit_cut(cut, source, max_overrun)
         is_first = False
+
+
+def audit_cut(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
+    try:
+        return _audit(cut, source, max_overrun)
+    except MALFORMED as error:
+        return [Utterance(str(cut.get("id", f"line-{source.rpartition(':')[2]}")), source, verdict=malformed(error))]
 
 
 def malformed(error: Exception) -> Verdict:

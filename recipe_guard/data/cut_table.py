@@ -12,11 +12,23 @@ from recipe_guard.errors import RecipeError
 from recipe_guard.files import Json, numbered_lines
 
 
+def text_of(cut: Json) -> str | None:
+    """None unless the cut has exactly one transcript."""
+    supervisions = cut.get("supervisions", [])
+    return supervisions[0].get("text") if len(supervisions) == 1 else None
+
+
+def source_of(cut: Json) -> str:
+    """The line of the user's files that the cut came from, if known."""
+    supervisions = cut.get("supervisions") or [{}]
+    return str((supervisions[0].get("custom") or {}).get("source", ""))
+
+
 @dataclass
 class CutTable:
     ids: list[str] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
-    texts: list[str | None] = field(default_factory=list)  # None: not exactly one transcript
+    texts: list[str | None] = field(default_factory=list)
     lines: list[bytes] = field(default_factory=list)
 
     @classmethod
@@ -26,7 +38,7 @@ class CutTable:
             for number, line in numbered_lines(path):
                 try:
                     cut = orjson.loads(line)
-                    name, seconds, supervisions = cut["id"], float(cut["duration"]), cut.get("supervisions", [])
+                    name, seconds, text = cut["id"], float(cut["duration"]), text_of(cut)
                 except (ValueError, KeyError, TypeError) as error:
                     raise RecipeError(
                         f"{path}:{number} is not a cut as prepare.sh writes them ({error!r}). "
@@ -34,7 +46,7 @@ class CutTable:
                     ) from None
                 table.ids.append(name)
                 table.seconds.append(seconds)
-                table.texts.append(supervisions[0].get("text") if len(supervisions) == 1 else None)
+                table.texts.append(text)
                 table.lines.append(line)
         return table
 
@@ -48,9 +60,7 @@ class CutTable:
         return dict(orjson.loads(self.lines[row]))
 
     def source(self, row: int) -> str:
-        """The line of the user's files that the cut came from, if known."""
-        supervisions = self.cut(row).get("supervisions") or [{}]
-        return str((supervisions[0].get("custom") or {}).get("source", ""))
+        return source_of(self.cut(row))
 
     def tokens(self, tokenizer: Tokenizer) -> Iterator[list[int]]:
         return (tokenizer.encode([text or ""])[0] for text in self.texts)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 import numpy as np
+import soxr
 from lhotse import Fbank, FbankConfig
 from numpy.typing import NDArray
 
@@ -35,3 +36,8 @@ def fbank_blocks(read: Callable[[int, int], Array], num_samples: int) -> Iterato
 
 def fbank(samples: Array) -> Array:
     return np.concatenate(list(fbank_blocks(lambda first, last: samples[first:last], len(samples))))
+
+
+def fbank_of_audio(channels: Array, rate: int) -> Array:
+    """Of audio as lhotse loads it, mixed down and at any rate."""
+    return fbank(soxr.resample(channels.mean(axis=0), rate, SAMPLE_RATE))

@@ -1,14 +1,16 @@
 """Stage 1: compute and store features, and write the cuts that training and decoding read."""
 
 import hashlib
+import itertools
 import logging
 import math
 import os
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import soundfile as sf
@@ -16,13 +18,15 @@ import soxr
 
 from recipe_guard.console import plural, some
 from recipe_guard.data.foreign_cuts import files_behind, has_our_features, load_cut, parts, require_finite
-from recipe_guard.data.layout import FEATURE_SETTINGS, SAMPLE_RATE, DataDir, num_frames
+from recipe_guard.data.layout import FEATURE_SETTINGS, PERTURBED_SPEEDS, SAMPLE_RATE, DataDir, num_frames, speed_suffix
 from recipe_guard.data.ledger import Unusable, Verdict, rejected
 from recipe_guard.data.ownership import claim
+from recipe_guard.data.shar.shards import Damage
+from recipe_guard.data.shar.source import Origin, is_as_in_its_shard
 from recipe_guard.data.stages import Journal, Stage, Tolerance, remove_unused
 from recipe_guard.feasibility import FRAME_SECONDS
 from recipe_guard.files import Json, atomic, digest, read_jsonl, write_jsonl
-from recipe_guard.processes import run_jobs
+from recipe_guard.processes import Workers, run_jobs
 
 if TYPE_CHECKING:
     from lhotse import LilcomChunkyWriter
@@ -31,7 +35,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SPEEDS = (0.9, 1.1)
 _JOBS_PER_SPLIT = 64
 _JOB_SECONDS = (60, 4096)
 
@@ -43,33 +46,45 @@ class _Job:
     archive: Path  # named after all that its content depends on
 
 
-def run_fbank(data: DataDir, perturb_speed: bool, num_workers: int, tolerance: Tolerance) -> None:
-    stage = Stage(data, "fbank", FEATURE_SETTINGS, perturb_speed)
+def run_fbank(data: DataDir, perturb_speed: bool, shar: bool, workers: Workers, tolerance: Tolerance) -> None:
+    """With `shar`, training cuts that can be read from the user's shards as they are get no copy."""
+    in_place = shar and _comes_from_shar(data)
+    stage = Stage(data, "fbank", FEATURE_SETTINGS, perturb_speed, *["in place"] * in_place)
     if not stage.is_up_to_date():
         claim(data, [*map(data.cuts, data.splits()), data.perturbed_cuts, data.features])
         stage.begin()
-        _extract(data, stage, perturb_speed, num_workers)
+        _extract(data, stage, perturb_speed, in_place, workers)
     stage.conclude(tolerance)
 
 
-def _extract(data: DataDir, stage: Stage, perturb_speed: bool, num_workers: int) -> None:
+def _comes_from_shar(data: DataDir) -> bool:
+    path = data.imported_cuts("train")
+    return path.exists() and any(map(Origin.of, itertools.islice(read_jsonl(path), 1)))
+
+
+def _extract(data: DataDir, stage: Stage, perturb_speed: bool, in_place: bool, workers: Workers) -> None:
     imported = {split: list(read_jsonl(data.imported_cuts(split))) for split in data.splits()}
-    plan = {split: list(_jobs(cuts, 1.0, data)) for split, cuts in imported.items()}
+    staying = {cut["id"]: cut for cut in imported["train"] if in_place and is_as_in_its_shard(cut)}
+    to_compute = imported | {"train": [cut for cut in imported["train"] if cut["id"] not in staying]}
+    plan = {split: list(_jobs(cuts, 1.0, data)) for split, cuts in to_compute.items()}
     perturbed = []
     if perturb_speed:
         with_audio = [cut for cut in imported["train"] if _track_of(cut)]
         if without := len(imported["train"]) - len(with_audio):
-            log.warning(f"{plural(without, 'cut')} came with features or transforms, and keep their speed.")
-        perturbed = [job for speed in _SPEEDS for job in _jobs(with_audio, speed, data)]
+            log.warning(
+                f"{plural(without, 'cut')} came with features, with transforms or in shards, and keep their speed."
+            )
+        perturbed = [job for speed in PERTURBED_SPEEDS for job in _jobs(with_audio, speed, data)]
     every_job = [*(job for jobs in plan.values() for job in jobs), *perturbed]
-    results = _run(data, every_job, num_workers)
+    results = _run(data, every_job, workers)
 
     def finished(jobs: Iterable[_Job]) -> Iterator[tuple[_Job, Json, Json]]:
         for job in jobs:
             yield from ((job, *pair) for pair in zip(job.cuts, results[job.archive.name], strict=True))
 
-    def write(path: Path, jobs: Iterable[_Job]) -> Path:
-        write_jsonl(path, (_with_features(*item) for item in finished(jobs) if "key" in item[2]))
+    def write(path: Path, jobs: Iterable[_Job], others: Iterable[Json] = ()) -> Path:
+        computed = (_with_features(*item) for item in finished(jobs) if "key" in item[2])
+        write_jsonl(path, itertools.chain(others, computed))
         return path
 
     outputs = [write(data.perturbed_cuts, perturbed)] if perturbed else []
@@ -83,7 +98,7 @@ def _extract(data: DataDir, stage: Stage, perturb_speed: bool, num_workers: int)
             else:
                 faults[cut["id"]] = rejected(result["code"], result["detail"])
         stage.record_verdicts(split, faults)
-        outputs.append(write(data.cuts(split), jobs))
+        outputs.append(write(data.cuts(split), jobs, staying.values() if split == "train" else ()))
     _warn_of_shared_audio(sounds)
     read_from = (name for job in every_job for cut in job.cuts for name in files_behind(cut))
     archives = [data.features / job.archive.name for job in every_job]
@@ -104,6 +119,9 @@ def _jobs(cuts: Sequence[Json], speed: float, data: DataDir) -> Iterator[_Job]:
         return _Job(group, speed, folder / f"{digest(FEATURE_SETTINGS, speed, audio, versions)}.lca")
 
     folder = data.features.resolve()
+    if cuts and Origin.of(cuts[0]):
+        yield from map(job, _by_shard(cuts))
+        return
     # Jobs end at ids chosen by their hash, so a small change to the corpus leaves most jobs as they were.
     share = max(sum(map(seconds, cuts)) / _JOBS_PER_SPLIT, _JOB_SECONDS[0])
     target = min(2 ** math.ceil(math.log2(share)), _JOB_SECONDS[1])
@@ -119,6 +137,25 @@ def _jobs(cuts: Sequence[Json], speed: float, data: DataDir) -> Iterator[_Job]:
         yield job(group)
 
 
+def _by_shard(cuts: Iterable[Json]) -> Iterator[list[Json]]:
+    """A shard can only be read from its front, so its cuts make one job, in its order."""
+    groups = defaultdict(list)
+    for cut in cuts:
+        if origin := Origin.of(cut):
+            groups[origin.cuts].append((origin.index, cut))
+    return ([cut for _, cut in sorted(group, key=lambda pair: pair[0])] for group in groups.values())
+
+
+def _in_shard(cuts: Sequence[Json]) -> Iterator[Any]:
+    """For each cut of a job, the one in a shard that holds its data, a `Damage`, or None if it has no shard."""
+    if not (origins := list(filter(None, map(Origin.of, cuts)))):
+        yield from [None] * len(cuts)
+        return
+    uses = Counter(origin.index for origin in origins)  # a cut with several supervisions has become several
+    for count, stored in zip(uses.values(), origins[0].shard.read(uses), strict=True):
+        yield from [stored] * count
+
+
 def _track_of(cut: Json) -> str | None:
     """The file, if the cut is one that import made from audio."""
     recording = cut.get("recording")
@@ -129,13 +166,13 @@ def _track_of(cut: Json) -> str | None:
     return str(source["source"]) if is_track else None
 
 
-def _run(data: DataDir, jobs: Sequence[_Job], num_workers: int) -> dict[str, list[Json]]:
+def _run(data: DataDir, jobs: Sequence[_Job], workers: Workers) -> dict[str, list[Json]]:
     journal = Journal(data.state / "fbank.journal")
     by_name = {job.archive.name: job for job in jobs}
     results = {n: journal.results[n] for n, job in by_name.items() if n in journal.results and job.archive.exists()}
     if to_do := [job for name, job in by_name.items() if name not in results]:
         import recipe_guard.data.fbank  # noqa: F401  (torch loads once, before the workers fork)
-    for job, result in run_jobs(_store_features, to_do, num_workers, "Computing features"):
+    for job, result in run_jobs(_store_features, to_do, workers, "Computing features"):
         results[job.archive.name] = result
         if not _may_work_next_time(job, result):
             journal.add(job.archive.name, result)
@@ -155,9 +192,9 @@ def _store_features(job: _Job) -> list[Json]:
     torch.set_num_threads(1)
     results: list[Json] = []
     with atomic(job.archive) as scratch, LilcomChunkyWriter(scratch) as writer:
-        for cut in job.cuts:
+        for cut, stored in zip(job.cuts, _in_shard(job.cuts), strict=True):
             try:
-                results.append(_store(writer, _feature_blocks(cut, job.speed)))
+                results.append(_store(writer, _feature_blocks(cut, job.speed, stored)))
             except Unusable as fault:
                 results.append({"code": fault.code, "detail": fault.detail})
     return results
@@ -175,13 +212,15 @@ def _store(writer: "LilcomChunkyWriter", blocks: Iterable["Array"]) -> Json:
     return {"key": ",".join(key), "frames": frames, "sound": sound.hexdigest()}
 
 
-def _feature_blocks(cut: Json, speed: float) -> Iterator["Array"]:
-    from recipe_guard.data.fbank import fbank, fbank_blocks
+def _feature_blocks(cut: Json, speed: float, stored: Any) -> Iterator["Array"]:
+    from recipe_guard.data.fbank import fbank, fbank_blocks, fbank_of_audio
 
+    if isinstance(stored, Damage):
+        raise Unusable(stored.code, stored.detail)
     path = _track_of(cut)
     if path is None:
-        values, rate = load_cut(cut, features=(stored := has_our_features(cut)))
-        yield values if stored else fbank(soxr.resample(values.mean(axis=0), rate, SAMPLE_RATE))
+        values, rate = load_cut(cut, has_features := has_our_features(cut), stored)
+        yield values if has_features else fbank_of_audio(values, rate)
         return
     start, length = round(cut["start"] * SAMPLE_RATE), round(cut["duration"] * SAMPLE_RATE)
     try:
@@ -204,8 +243,8 @@ def _feature_blocks(cut: Json, speed: float) -> Iterator["Array"]:
 
 def _with_features(job: _Job, cut: Json, result: Json) -> Json:
     supervision = next(own for part in parts(cut) for own in part.get("supervisions", []))
-    suffix = "" if job.speed == 1 else f"_sp{job.speed}"
-    keeps_audio = job.speed == 1 and cut["type"] == "MonoCut" and "recording" in cut
+    suffix = speed_suffix(job.speed)
+    keeps_audio = job.speed == 1 and cut["type"] == "MonoCut" and "recording" in cut and not Origin.of(cut)
     seconds = cut.get("duration", 0.0)
     if job.speed != 1 or num_frames(seconds) != result["frames"]:
         seconds = round(result["frames"] * FRAME_SECONDS, 2)

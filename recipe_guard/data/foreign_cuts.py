@@ -12,6 +12,7 @@ from recipe_guard.data.ledger import Unusable
 from recipe_guard.errors import first_line
 from recipe_guard.files import Json
 
+SHAR_ORIGIN = "shar_origin"  # in the `custom` of a cut whose data is in a shard
 _KALDI_COMPATIBLE = ("kaldi-fbank", "kaldifeat-fbank", "fbank")
 
 
@@ -40,6 +41,8 @@ def audio_sources(cut: Json) -> list[Json]:
 
 
 def files_behind(cut: Json) -> list[str]:
+    if origin := (cut.get("custom") or {}).get(SHAR_ORIGIN):
+        return [origin["tar"]]
     audio = [source["source"] for source in audio_sources(cut) if source["type"] == "file"]
     return audio + [part["features"]["storage_path"] for part in parts(cut) if part.get("features")]
 
@@ -50,10 +53,12 @@ def build_cut(cut: Json) -> Any:
     return deserialize_cut(copy.deepcopy(cut))  # it takes its argument apart
 
 
-def load_cut(cut: Json, features: bool) -> tuple[NDArray[np.float32], int]:
-    """The cut's features or its audio, and its sampling rate."""
+def load_cut(cut: Json, features: bool, stored: Any = None) -> tuple[NDArray[np.float32], int]:
+    """The cut's features or its audio, and its sampling rate. `stored` is the cut in a shard that has its data."""
     try:
         built = build_cut(cut)
+        if stored is not None:
+            built.features, built.recording = (stored.features, None) if features else (None, stored.recording)
         values = built.load_features() if features else built.load_audio()
         if features and (values.shape[-2:] != (built.num_frames, built.num_features) or not values.size):
             raise ValueError(f"the stored matrix is {values.shape}, not {built.num_frames} frames long")

@@ -6,7 +6,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from recipe_guard.console import plural, some
@@ -15,14 +14,16 @@ from recipe_guard.data.foreign_cuts import files_behind, parts
 from recipe_guard.data.kaldi_dir import read_kaldi_dir
 from recipe_guard.data.layout import FILTERED_SPLITS, SAMPLE_RATE, DataDir
 from recipe_guard.data.ledger import Unusable, printable, rejected, repaired
-from recipe_guard.data.lhotse_source import read_cuts_source
+from recipe_guard.data.lhotse_source import read_cuts_source, read_shar_source
 from recipe_guard.data.normalize import normalize
+from recipe_guard.data.options import AudioOptions, ImportOptions
 from recipe_guard.data.ownership import claim, refuse_as_inputs, refuse_theirs
+from recipe_guard.data.shar.shards import is_shar
 from recipe_guard.data.stages import Journal, Stage, Tolerance, remove_unused
-from recipe_guard.data.tracks import AudioOptions, Track, TrackJob, make_tracks
-from recipe_guard.data.utterance import DEFAULT_MAX_OVERRUN, Utterance, judge_span
+from recipe_guard.data.tracks import Track, TrackJob, make_tracks
+from recipe_guard.data.utterance import Utterance, judge_span
 from recipe_guard.files import FORMAT_VERSION, Json, digest, write_json, write_jsonl
-from recipe_guard.processes import run_jobs
+from recipe_guard.processes import Workers, run_jobs
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +32,6 @@ _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 1000
 
 Outcome = Track | Unusable | None  # None: the recording lacks the channel
-
-
-@dataclass(frozen=True)
-class ImportOptions:
-    audio_root: Path | None = None
-    channel: int | None = None  # for utterances that name none
-    max_overrun: float = DEFAULT_MAX_OVERRUN
-    allow_empty_text: bool = False
-    normalize_case: str | None = None  # "upper" or "lower"; None leaves the text alone
-    audio: AudioOptions = field(default_factory=AudioOptions)
 
 
 def name_splits(train: Path, dev: Path | None, tests: Sequence[Path]) -> dict[str, Path]:
@@ -58,12 +49,12 @@ def name_splits(train: Path, dev: Path | None, tests: Sequence[Path]) -> dict[st
 
 
 def run_import(
-    data: DataDir, sources: dict[str, Path], options: ImportOptions, num_workers: int, tolerance: Tolerance
+    data: DataDir, sources: dict[str, Path], options: ImportOptions, workers: Workers, tolerance: Tolerance
 ) -> None:
     _claim_outputs(data, sources)
     splits = {split: _read(source, split, options) for split, source in sources.items()}
     everything = [utterance for utterances in splits.values() for utterance in utterances]
-    outcomes = _make_tracks(data, everything, options.audio, num_workers)
+    outcomes = _make_tracks(data, everything, options.audio, workers)
     for utterance in everything:
         if utterance.audio:
             _fit(utterance, utterance.audio, outcomes[utterance.audio, utterance.channel], options.max_overrun)
@@ -108,7 +99,9 @@ def _claim_outputs(data: DataDir, sources: dict[str, Path]) -> None:
 
 def _read(source: Path, split: str, options: ImportOptions) -> list[Utterance]:
     roots = search_roots(source if source.is_dir() else source.parent, options.audio_root)
-    if source.is_dir():
+    if is_shar(source):
+        utterances = read_shar_source(source, options.max_overrun)
+    elif source.is_dir():
         utterances = read_kaldi_dir(source, roots)
     else:
         utterances = read_cuts_source(source, roots, options.max_overrun, options.audio.allow_pipes)
@@ -125,7 +118,7 @@ def _read(source: Path, split: str, options: ImportOptions) -> list[Utterance]:
 
 
 def _make_tracks(
-    data: DataDir, utterances: Iterable[Utterance], options: AudioOptions, num_workers: int
+    data: DataDir, utterances: Iterable[Utterance], options: AudioOptions, workers: Workers
 ) -> dict[tuple[AudioSource, int | None], Outcome]:
     channels: dict[AudioSource, dict[int | None, None]] = defaultdict(dict)
     for utterance in utterances:
@@ -143,7 +136,7 @@ def _make_tracks(
             made[key] = remembered
     failed: dict[str, Unusable] = {}  # not remembered: the user may have installed the missing program
     to_do = [job for key, job in jobs.items() if key not in made]
-    for job, result in run_jobs(make_tracks, to_do, num_workers, "Reading recordings"):
+    for job, result in run_jobs(make_tracks, to_do, workers, "Reading recordings"):
         if isinstance(result, Unusable):
             failed[job.key] = result
         else:

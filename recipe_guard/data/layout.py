@@ -18,6 +18,17 @@ FEATURE_SETTINGS = {
 }
 
 FILTERED_SPLITS = ("train", "dev")  # a test set is never filtered
+PERTURBED_SPEEDS = (0.9, 1.1)
+DEFAULT_BUFFER_SIZE = 2000  # cuts that a reader of shards shuffles among: two usual shards, or some 200 MB
+
+
+def speed_suffix(speed: float) -> str:
+    return "" if speed == 1 else f"_sp{speed}"
+
+
+def unperturbed(cut_id: str) -> str:
+    """The id of the cut that a copy at another speed was made from."""
+    return min((cut_id.removesuffix(speed_suffix(speed)) for speed in PERTURBED_SPEEDS), key=len)
 
 
 def num_frames(seconds: float) -> int:
@@ -61,11 +72,26 @@ class DataDir:
     def limits(self) -> Path:
         return self.root / "limits.json"
 
+    @property
+    def shar(self) -> Path:
+        return self.root / "shar"
+
+    @property
+    def shar_shards(self) -> Path:
+        return self.shar / "train"
+
+    @property
+    def shar_index(self) -> Path:
+        return self.shar / "train.json"  # beside the shards, since lhotse takes every file among them for one
+
     def imported_cuts(self, split: str) -> Path:
         return self.root / "manifests" / f"cuts_{split}.jsonl.gz"
 
     def cuts(self, split: str) -> Path:
         return self.root / "fbank" / f"cuts_{split}.jsonl.gz"
+
+    def train_manifests(self) -> list[Path]:
+        return [self.prepared(self.cuts("train")), *([self.perturbed_cuts] if self.perturbed_cuts.exists() else [])]
 
     def ledger(self, split: str) -> Path:
         return self.root / "ledger" / f"{split}.jsonl"

@@ -1,24 +1,38 @@
-"""A lhotse cuts manifest as a source to import."""
+"""lhotse cuts, in a manifest or in Shar, as a source to import."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from recipe_guard.data.audio_source import find_file, locate
 from recipe_guard.data.cut_audit import MALFORMED, audit_cuts, malformed, trim
 from recipe_guard.data.foreign_cuts import audio_sources, has_our_features, parts
 from recipe_guard.data.ledger import rejected
+from recipe_guard.data.shar.source import audit_shar
 from recipe_guard.data.utterance import Utterance
 from recipe_guard.files import Json
 
 
 def read_cuts_source(path: Path, roots: Sequence[Path], max_overrun: float, allow_pipes: bool) -> list[Utterance]:
-    by_id: dict[str, Utterance] = {}
+    return _one_for_each_id(_adopted(path, roots, max_overrun, allow_pipes))
+
+
+def read_shar_source(folder: Path, max_overrun: float) -> list[Utterance]:
+    return _one_for_each_id(audit_shar(folder, max_overrun))
+
+
+def _adopted(path: Path, roots: Sequence[Path], max_overrun: float, allow_pipes: bool) -> Iterator[Utterance]:
     for utterance in audit_cuts(path, max_overrun):
         if utterance.cut:
             try:
                 _adopt(utterance, roots, allow_pipes)
             except MALFORMED as error:
                 utterance.cut, utterance.verdict = None, malformed(error)
+        yield utterance
+
+
+def _one_for_each_id(utterances: Iterable[Utterance]) -> list[Utterance]:
+    by_id: dict[str, Utterance] = {}
+    for utterance in utterances:
         first = by_id.setdefault(utterance.id, utterance)
         if (first.text, first.place) == (utterance.text, utterance.place):
             # lhotse puts a supervision in every cut that it overlaps. Take the copy that is whole.
@@ -26,7 +40,8 @@ def read_cuts_source(path: Path, roots: Sequence[Path], max_overrun: float, allo
         else:
             for one, other in ((first, utterance), (utterance, first)):
                 one.judge(rejected("repeated_id", f"shares its id with {other.source}. Rename or remove one."))
-            utterance.id += f"@{utterance.source.rpartition(':')[2]}"  # so that it is counted too
+            while utterance.id in by_id:  # shards share their line numbers
+                utterance.id += f"@{utterance.source.rpartition(':')[2]}"  # so that it is counted too
             by_id[utterance.id] = utterance
     return list(by_id.values())
 

@@ -3,9 +3,10 @@
 import multiprocessing
 import random
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,11 +29,13 @@ from recipe_guard.processes import exit_with_parent
 _SPEC_AUGMENT = SpecAugment(time_warp_factor=None, frames_mask_size=25)
 
 
-class _Row(NamedTuple):
-    number: int
+class NamedCut(NamedTuple):
+    """What the guard must know of a cut even if it cannot be built."""
+
     id: str
     duration: float
     source: str
+    build: Callable[[], Any]
 
 
 def seed_everything(*parts: object) -> None:
@@ -52,12 +55,12 @@ def load_features(cut: Any) -> torch.Tensor:
 class _Collate:
     """Like lhotse's `K2SpeechRecognitionDataset`, but it augments before padding and asserts nothing."""
 
-    def __init__(self, table: CutTable, augment: SpecAugment | None) -> None:
-        self._table, self._augment = table, augment
+    def __init__(self, features_of: Callable[[Any], torch.Tensor], augment: SpecAugment | None) -> None:
+        self._features_of, self._augment = features_of, augment
 
-    def __getitem__(self, rows: Sequence[_Row]) -> Batch:
-        cuts = [deserialize_cut(self._table.cut(row.number)) for row in rows]
-        features = [load_features(cut) for cut in cuts]
+    def __getitem__(self, rows: Sequence[NamedCut]) -> Batch:
+        cuts = [row.build() for row in rows]
+        features = [self._features_of(cut) for cut in cuts]
         if self._augment:
             features = [self._augment(matrix.unsqueeze(0))[0] for matrix in features]
         pairs = [(index, supervision) for index, cut in enumerate(cuts) for supervision in cut.supervisions]
@@ -89,6 +92,23 @@ class Augmentation:
     seed: str
     first_batch: int  # those before it stay as they are
 
+    def seeded_for(self, number: int, cuts: object) -> SpecAugment | None:
+        """Seeded by the batch's cuts, so that a resumed run, with any workers, augments alike."""
+        if number < self.first_batch:
+            return None
+        seed_everything(self.seed, cuts)
+        return _SPEC_AUGMENT
+
+
+def load_batch(
+    cuts: Sequence[NamedCut],
+    augment: SpecAugment | None,
+    guarded: bool,
+    features_of: Callable[[Any], torch.Tensor] = load_features,
+) -> Batch:
+    collate = _Collate(features_of, augment)
+    return (GuardedDataset(collate) if guarded else collate)[cuts]
+
 
 class _PlannedBatches(torch.utils.data.Dataset[Batch | None]):
     def __init__(
@@ -103,27 +123,25 @@ class _PlannedBatches(torch.utils.data.Dataset[Batch | None]):
         table, rows = self._table, self._plan[index]
         if not rows:
             return None
-        augment = None
-        if self._augmentation and index >= self._augmentation.first_batch:
-            seed_everything(self._augmentation.seed, rows)  # so a resumed run, with any workers, augments alike
-            augment = _SPEC_AUGMENT
-        collate = _Collate(table, augment)
-        load = GuardedDataset(collate) if self._guarded else collate
-        return load[[_Row(row, table.ids[row], table.seconds[row], table.source(row)) for row in rows]]
+        augment = self._augmentation and self._augmentation.seeded_for(index, rows)
+        cuts = [NamedCut(table.ids[r], table.seconds[r], table.source(r), partial(self._build, r)) for r in rows]
+        return load_batch(cuts, augment, self._guarded)
+
+    def _build(self, row: int) -> Any:
+        return deserialize_cut(self._table.cut(row))
 
 
 def load_batches(
     table: CutTable, plan: Sequence[Sequence[int]], augmentation: Augmentation | None, num_workers: int, guarded: bool
 ) -> Iterable[Batch | None]:
     """A batch for each list of rows in `plan`, and None for an empty list."""
-    return DataLoader(
-        _PlannedBatches(table, plan, augmentation, guarded),
-        batch_size=None,
-        collate_fn=_unchanged,
-        num_workers=num_workers,
-        worker_init_fn=_start_worker,
-        multiprocessing_context="fork" if num_workers else None,
-    )
+    dataset = _PlannedBatches(table, plan, augmentation, guarded)
+    return DataLoader(dataset, batch_size=None, collate_fn=unchanged, **worker_options(num_workers))
+
+
+def worker_options(count: int) -> dict[str, Any]:
+    """For a DataLoader."""
+    return {"num_workers": count, "worker_init_fn": _start_worker, "multiprocessing_context": "fork" if count else None}
 
 
 def sample_features(table: CutTable, count: int) -> list[torch.Tensor]:
@@ -150,7 +168,7 @@ def minding_workers() -> Iterator[None]:
             worker.kill()
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch
 
 

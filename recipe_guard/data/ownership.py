@@ -30,5 +30,5 @@ def claim(data: DataDir, paths: list[Path]) -> None:
 def refuse_as_inputs(data: DataDir, sources: Iterable[Path]) -> None:
     ours = {(data.root / name).resolve() for name in _claimed(data)}
     for source in sources:
-        if source.resolve() in ours:
+        if not ours.isdisjoint([source.resolve(), *source.resolve().parents]):
             raise UsageError(f"{source} is an input, and preparation would write over it. Use another --data-dir.")

@@ -21,6 +21,7 @@ from recipe_guard.data.audio_source import AudioSource
 from recipe_guard.data.kaldi_table import has_undecoded_bytes
 from recipe_guard.data.layout import SAMPLE_RATE
 from recipe_guard.data.ledger import Unusable
+from recipe_guard.data.options import AudioOptions
 from recipe_guard.data.pipes import run_decoder
 from recipe_guard.data.sound_file import Sound, ends_as_declared, mp3_states_its_length, open_sound
 from recipe_guard.files import atomic, digest
@@ -33,13 +34,6 @@ _FLOATS = ("FLOAT", "DOUBLE")
 _EXACTLY_SEEKABLE = ("PCM_16", "PCM_24", "PCM_32", "PCM_S8", "PCM_U8", "ULAW", "ALAW", *_FLOATS)
 _FAMILIAR_SUFFIXES = (".wav", ".flac")  # lhotse picks its reader by the suffix
 _LARGEST_COMPRESSED_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class AudioOptions:
-    allow_pipes: bool = True
-    pipe_timeout: float = 600.0
-    max_recording_hours: float = 12.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,6 @@ from recipe_guard.data.audio_source import AudioSource
 from recipe_guard.data.ledger import Row, Verdict, printable, rejected, repaired
 from recipe_guard.files import Json
 
-DEFAULT_MAX_OVERRUN = 0.1
 ROUNDING_SECONDS = 0.001  # times are often written to the millisecond; so much overrun is no fault
 
 

@@ -23,6 +23,8 @@ from recipe_guard.decode.workers import Failure, share_out
 from recipe_guard.errors import UsageError
 from recipe_guard.files import Json, digest, read_jsonl
 from recipe_guard.guards.failures import describe, is_fatal, release_memory
+from recipe_guard.guards.ranks import Ranks
+from recipe_guard.train.launch import local_rank, require_same
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +42,12 @@ def choose_splits(data: DataDir, requested: Sequence[str]) -> list[str]:
     return list(requested) or tests or held_out
 
 
+def _merged(ranks: Ranks, own: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for theirs in ranks.gather(own) for name, value in theirs.items()}
+
+
 class Decoding:
-    """One split under one search."""
+    """One split under one search. Under torchrun, each rank decodes a share and rank 0 scores them all."""
 
     def __init__(self, recognizer: Recognizer, method: str, data: DataDir, split: str, exp_dir: Path) -> None:
         self._recognizer, self._method, self._data, self._split = recognizer, method, data, split
@@ -50,10 +56,15 @@ class Decoding:
         self._table = CutTable.read(data.prepared(data.cuts(split)))
         self._rows = {name: row for row, name in enumerate(self._table.ids) if name in self._references}
 
-    def run(self, world_size: int, threads: int) -> Json:
-        (self._folder / "score.json").unlink(missing_ok=True)
-        journal_path = self._folder / ".progress"
-        decoded, failures = self._decode(Journal(journal_path), world_size, threads)
+    def run(self, ranks: Ranks, world_size: int, threads: int) -> Json | None:
+        """`world_size` is the number of this rank's workers. Only rank 0 gets the score."""
+        if ranks.rank == 0:
+            (self._folder / "score.json").unlink(missing_ok=True)
+        journal = Journal(self._folder / f".progress{f'-rank{ranks.rank}' if ranks.rank else ''}")
+        decoded, failures = self._decode(journal, ranks, world_size, threads)
+        return self._score(decoded, failures) if ranks.rank == 0 else None
+
+    def _score(self, decoded: dict[str, Json], failures: dict[str, str]) -> Json:
         failures |= self._lost_in_preparation()
         for name, reason in list(failures.items())[:_FAILURES_SHOWN]:
             log.warning(f"{self._split}: {name} was not decoded: {reason}")
@@ -71,32 +82,39 @@ class Decoding:
         }
         write_results(self._folder, scored, result)
         if len(decoded) == len(self._rows):
-            journal_path.unlink()
+            for journal in self._folder.glob(".progress*"):
+                journal.unlink()
         return result
 
-    def _decode(self, journal: Journal, world_size: int, threads: int) -> tuple[dict[str, Json], dict[str, str]]:
+    def _decode(
+        self, journal: Journal, ranks: Ranks, world_size: int, threads: int
+    ) -> tuple[dict[str, Json], dict[str, str]]:
+        """The results and the failures of all ranks."""
         recognizer = self._recognizer
         versions = [(path.name, path.stat().st_mtime_ns) for path in recognizer.checkpoints]
         setup = digest(versions, replace(recognizer.options, max_duration=None))
         keys = {name: digest(setup, self._table.lines[row]) for name, row in self._rows.items()}
-        decoded = {name: journal.results[key] for name, key in keys.items() if key in journal.results}
+        require_same(ranks, "checkpoints, test sets or searches", digest(self._method, keys))
+        decoded = _merged(ranks, {name: journal.results[key] for name, key in keys.items() if key in journal.results})
         if decoded:
             log.info(f"Resuming: {len(decoded):,} of {plural(len(keys), 'utterance')} are decoded already.")
 
         def start(rank: int) -> None:
             torch.set_num_threads(threads)
-            recognizer.move_to_device(rank)
+            recognizer.move_to_device(local_rank() + rank)
 
-        batches = list(self._batches([name for name in keys if name not in decoded], world_size))
+        to_do = [name for name in keys if name not in decoded]
+        batches = list(self._batches(to_do, world_size * ranks.world_size))[ranks.rank :: ranks.world_size]
         outcomes = (pair for results in share_out(batches, world_size, start, self._work) for pair in results.items())
-        failures = {}
-        for name, outcome in progress(outcomes, f"{self._split}, {self._method}", len(keys), len(decoded)):
+        title, total = f"{self._split}, {self._method}", len(decoded) + sum(map(len, batches))
+        new, failures = {}, {}
+        for name, outcome in progress(outcomes, title, total, len(decoded)):
             if isinstance(outcome, Failure):
                 failures[name] = outcome.reason
             else:
-                decoded[name] = outcome
+                new[name] = outcome
                 journal.add(keys[name], outcome)
-        return decoded, failures
+        return decoded | _merged(ranks, new), _merged(ranks, failures)
 
     def _batches(self, names: list[str], world_size: int) -> Iterator[list[str]]:
         """Longest first, so that the workers finish together."""

@@ -25,7 +25,7 @@ class Failure:
 
 class _Worker:
     def __init__(self, rank: int, start: Callable[[int], None], work: Callable[[list[str]], dict[str, Any]]) -> None:
-        # Forked, so that it has the averaged model. The parent has started no threads and no CUDA.
+        # Forked, so that it has the averaged model. The parent has started no CUDA, and no threads but gloo's.
         context = multiprocessing.get_context("fork")
         self.rank = rank
         self.batch: list[str] = []

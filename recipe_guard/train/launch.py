@@ -6,12 +6,14 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from recipe_guard.errors import RecipeError, UsageError
+from recipe_guard.guards.ranks import Ranks
 from recipe_guard.processes import exit_with_parent, usable_cores
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,11 @@ _HEADROOM = 0.1  # of the GPU's memory, for fragmentation and the optimizer's te
 def is_a_rank() -> bool:
     """Whether torchrun started this process."""
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def local_rank() -> int:
+    """Among the ranks of this machine."""
+    return int(os.environ["LOCAL_RANK"]) if is_a_rank() else 0
 
 
 def launch(world_size: int, arguments: Sequence[str]) -> None:
@@ -61,15 +68,32 @@ def own_device() -> Iterator[torch.device]:
     """This process's device, with the process group joined if there is one."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if local_rank() >= (count := torch.cuda.device_count()):
+            raise UsageError(f"This machine has {count} GPUs, and torchrun started more ranks on it than that.")
+        device = torch.device("cuda", local_rank())
         torch.cuda.set_device(device)
-    if not is_a_rank():
+    with process_group("nccl" if device.type == "cuda" else "gloo"):
         yield device
+
+
+@contextmanager
+def process_group(backend: str, patience: timedelta | None = None) -> Iterator[None]:
+    """Join the other ranks, if torchrun started this process. `patience` is how long to wait for a slow one."""
+    if not is_a_rank():
+        yield
         return
     exit_with_parent()
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield device
+    timeout: dict[str, Any] = {"timeout": patience} if patience else {}
+    dist.init_process_group(backend, **timeout)
+    yield
     dist.destroy_process_group()
+
+
+def require_same(ranks: Ranks, what: str, value: object) -> None:
+    """Ranks on several machines that start from different files would drift apart, or wait for ever."""
+    values = ranks.gather(value)
+    if others := [rank for rank, other in enumerate(values) if other != values[0]]:
+        raise RecipeError(f"Ranks 0 and {others[0]} have different {what}. Give every node the same files and flags.")
 
 
 def limit_memory(device: torch.device, gib: float | None) -> int:

@@ -2,25 +2,24 @@
 
 import logging
 import signal
-from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 
 import torch
 
 from recipe_guard.console import log_to_console, log_to_file, progress
 from recipe_guard.data.buckets import Buckets
-from recipe_guard.data.loader import Augmentation, load_batches, minding_workers, seed_everything
+from recipe_guard.data.loader import Augmentation, minding_workers, seed_everything
 from recipe_guard.errors import ModelFailed, RecipeError, TrainingStopped
 from recipe_guard.files import locked, remove_partial_files
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.failures import is_fatal
 from recipe_guard.guards.ranks import Ranks
 from recipe_guard.train import checkpoints
-from recipe_guard.train.corpus import Split
+from recipe_guard.train.feeds import Position
 from recipe_guard.train.launch import own_device
 from recipe_guard.train.monitor import Monitor
 from recipe_guard.train.options import TrainOptions
-from recipe_guard.train.run import Position, Run
+from recipe_guard.train.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,8 @@ def train(options: TrainOptions) -> None:
         if ranks.rank == 0:
             checkpoints.write_run(options.exp_dir, run.model.settings, run.tokenizer, options.seed, options.precision)
         curves = options.exp_dir / "tensorboard" if options.tensorboard and ranks.rank == 0 else None
-        Loop(run, stack.enter_context(closing(Monitor(curves, run.position.step + 1)))).train()
+        monitor = Monitor(curves, run.position.step + 1, options.exp_dir if ranks.rank == 0 else None)
+        Loop(run, stack.enter_context(closing(monitor))).train()
 
 
 class Loop:
@@ -78,19 +78,19 @@ class Loop:
     def _train_epoch(self) -> None:
         run, options, position = self._run, self._options, self._run.position
         seed, world_size = f"{options.seed}-{position.epoch}", run.ranks.world_size
-        plan = run.buckets.batches(run.train.rows, run.train.table.seconds, seed)
-        steps, done = -(-len(plan) // world_size), position.batches_done // world_size
         augmentation = (
             Augmentation(seed, run.schedule.first_masked_step - position.step) if options.enable_spec_aug else None
         )
-        batches = self._load(run.train, plan[position.batches_done :], augmentation)
+        batches, total = run.feed.rest_of_epoch(run.buckets, position, augmentation)
+        steps, done = -(-total // world_size), position.batches_done // world_size
 
         for batch in progress(batches, f"Epoch {position.epoch} of {run.num_epochs}", steps, done):
-            learning_rate = self._step(batch, position.epoch - 1 + position.batches_done / len(plan))
+            learning_rate = self._step(batch, position.epoch - 1 + position.batches_done / total)
             position.step += 1
-            position.batches_done = min(position.batches_done + world_size, len(plan))
+            position.batches_done = min(position.batches_done + world_size, total)
+            position.bookmark = run.feed.bookmark()
             place = f"Epoch {position.epoch}, batch {-(-position.batches_done // world_size)} of {steps}"
-            is_last = position.batches_done == len(plan)
+            is_last = position.batches_done == total
             if position.step % options.log_interval == 0 or is_last:
                 self._monitor.show_training(place, position.step, learning_rate)
             if position.step % options.valid_interval == 0 and not is_last:
@@ -120,21 +120,10 @@ class Loop:
         run, dev = self._run, self._run.dev
         if dev:
             seconds = min(bound * size for bound, size in zip(run.buckets.bounds, run.buckets.sizes, strict=True))
-            buckets = Buckets.for_corpus(dev.seconds, seconds, self._options.num_buckets)
+            buckets = Buckets.for_corpus(dev.split.seconds, seconds, self._options.num_buckets)
             run.objective.warmth = 1.0
-            total = run.stepper.validate(self._load(dev, buckets.batches(dev.rows, dev.table.seconds, ""), None))
+            total = run.stepper.validate(dev.unaugmented(buckets))
             self._monitor.show_validation(place, run.position.step, total)
-
-    def _load(
-        self, split: Split, plan: Sequence[list[int]], augmentation: Augmentation | None
-    ) -> Iterable[Batch | None]:
-        """This rank's share. Where the batches do not go round, it gets None rather than a duplicate."""
-        ranks, options = self._run.ranks, self._options
-        own = [*plan, *[[]] * (-len(plan) % ranks.world_size)][ranks.rank :: ranks.world_size]
-        workers = options.num_workers
-        if workers is None:  # on a CPU, workers would take the cores that the model needs
-            workers = 4 if self._run.device.type == "cuda" else 0
-        return load_batches(split.table, own, augmentation, workers, options.guards)
 
     def _save_step(self, together: bool = True) -> None:
         run = self._run

@@ -15,6 +15,8 @@ class TrainOptions:
     num_epochs: int | None
     max_duration: float | None  # padded seconds in one rank's batch
     num_buckets: int
+    shar: bool
+    buffer_size: int  # cuts, for each reader of shards
     base_lr: float | None
     warm_step: int | None
     lr_epochs: float | None

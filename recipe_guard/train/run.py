@@ -1,7 +1,7 @@
 """Putting a training run together: from the options and the last checkpoint to a model, a guard and a plan."""
 
 import logging
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 from recipe_guard.data.buckets import Buckets
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.loader import sample_features, seed_everything
+from recipe_guard.data.loader import seed_everything
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.errors import RecipeError
 from recipe_guard.feasibility import FRAME_SECONDS, SUBSAMPLING
@@ -23,26 +23,22 @@ from recipe_guard.models.settings import PRESETS, ModelSettings
 from recipe_guard.train import checkpoints, sizing
 from recipe_guard.train.batch_sizes import MemoryScan
 from recipe_guard.train.checkpoints import Checkpoint
-from recipe_guard.train.corpus import Split, admit
-from recipe_guard.train.launch import limit_memory, make_scaler
+from recipe_guard.train.corpus import Gate
+from recipe_guard.train.feeds import Feed, Loading, ManifestFeed, Position
+from recipe_guard.train.launch import limit_memory, make_scaler, require_same
 from recipe_guard.train.objective import Objective
 from recipe_guard.train.options import TrainOptions
+from recipe_guard.train.shar_feed import SharFeed
 from recipe_guard.train.unguarded import Unguarded
 
 log = logging.getLogger(__name__)
 
 _MAX_GRAD_NORM = 5.0
 _CUTS_TO_CENTER_ON = 200
+_WORKERS_BESIDE_A_GPU = 4  # on a CPU, workers would take the cores that the model needs
 _WEIGHT_DECAY = 0.05
 _OUTPUT_FRAMES_PER_SECOND = 1 / (SUBSAMPLING * FRAME_SECONDS)
 _START_AFRESH = "Use another --exp-dir, or remove this one to start afresh."
-
-
-@dataclass
-class Position:
-    epoch: int = 1
-    batches_done: int = 0  # of this epoch, by all ranks together
-    step: int = 0
 
 
 class Run:
@@ -52,27 +48,32 @@ class Run:
         self.options, self.device, self.ranks = options, device, ranks
         data = DataDir(options.data_dir)
         self.tokenizer = Tokenizer.load(data.prepared(data.bpe_model))
-        perturbed = [data.perturbed_cuts] if data.perturbed_cuts.exists() else []
-        table = CutTable.read(data.prepared(data.cuts("train")), *perturbed)
+        usual_workers = _WORKERS_BESIDE_A_GPU if device.type == "cuda" else 0
+        workers = usual_workers if options.num_workers is None else options.num_workers
+        loading = Loading(ranks, workers, options.guards, options.seed)
+        self.feed: Feed = (
+            SharFeed(data, loading, options.buffer_size) if options.shar else ManifestFeed.of_train(data, loading)
+        )
         inputs = (data.cuts("train"), data.cuts("dev"), data.limits)
         self._manifests = [file_digest(path) for path in inputs if path.exists()]
-        hours = max(sum(table.seconds), 1.0) / 3600
+        hours = max(self.feed.seconds, 1.0) / 3600
         resumed = checkpoints.latest(options.exp_dir)
         if resumed:
             checkpoints.verify(*resumed, self.tokenizer, data.bpe_model, _START_AFRESH)
+        require_same(ranks, "checkpoints in --exp-dir", resumed[1]["batch_idx_train"] if resumed else 0)
+        require_same(ranks, "data in --data-dir", (self._manifests, self.tokenizer.fingerprint))
         self._headroom_bytes = limit_memory(device, options.memory_limit)
         self.size, settings = self._choose_model(hours, resumed)
         self._build(settings)
         self.position = Position()
         stored = self._restore(*resumed) if resumed else None
-        if not resumed and (samples := sample_features(table, _CUTS_TO_CENTER_ON)):
-            self.model.encoder.center_on(samples)
 
-        self.train = admit("train", table, data, self.tokenizer, options.heads, self.guard)
-        self.dev: Split | None = None
-        if data.cuts("dev").exists():
-            self.dev = admit("dev", CutTable.read(data.cuts("dev")), data, self.tokenizer, options.heads, self.guard)
-        self._corpus = digest([table.ids[row] for row in self.train.rows], self.train.seconds)
+        self.train = self.feed.admit(Gate("train", data, self.tokenizer, options.heads, self.guard))
+        if not resumed and (samples := self.feed.sample_features(_CUTS_TO_CENTER_ON)):
+            self.model.encoder.center_on(samples)
+        self.dev = ManifestFeed(CutTable.read(data.cuts("dev")), loading) if data.cuts("dev").exists() else None
+        if self.dev:
+            self.dev.admit(Gate("dev", data, self.tokenizer, options.heads, self.guard))
         self._plan(hours, stored)
 
     def _choose_model(self, hours: float, resumed: tuple[Path, Checkpoint] | None) -> tuple[str, ModelSettings]:
@@ -139,16 +140,17 @@ class Run:
     def _plan(self, hours: float, stored: dict[str, Any] | None) -> None:
         """What `auto` chose once is kept, so that a resumed run carries on as it began."""
         options, train = self.options, self.train
-        self._batching = digest(self._corpus, options.max_duration, options.num_buckets, options.seed)
+        self._batching = digest(self.feed.fingerprint(), options.max_duration, options.num_buckets, options.seed)
+        require_same(self.ranks, "cuts, batching or workers", (self._batching, self.feed.readers))
         if stored and stored["batching"] == self._batching:
             self.buckets = Buckets(tuple(stored["bounds"]), tuple(stored["sizes"]))
             self._memory_scan().check(self.buckets)
         else:
             self.buckets = self._choose_buckets()
             if stored:
-                self.position.batches_done = 0
+                self.position.batches_done, self.position.bookmark = 0, None
                 log.warning("The cuts or the batching differ from the checkpoint's, so its epoch starts again.")
-        batches = len(self.buckets.batches(train.rows, train.table.seconds, seed=""))
+        batches = self.feed.count_batches(self.buckets)
         steps = -(-batches // self.ranks.world_size)
 
         epochs = sizing.pick_epochs(hours, self.device.type)
@@ -171,7 +173,7 @@ class Run:
     def _choose_buckets(self) -> Buckets:
         options, seconds = self.options, self.train.seconds
         most = sizing.largest_batch_seconds(sum(seconds), self.ranks.world_size, self.device.type)
-        buckets = Buckets.for_corpus(seconds, options.max_duration or most, options.num_buckets)
+        buckets = Buckets.for_corpus(seconds, options.max_duration or most, options.num_buckets, self.feed.readers)
         if options.max_duration is None:
             return self._memory_scan().shrink_to_fit(buckets)
         self._memory_scan().check(buckets)
@@ -184,11 +186,12 @@ class Run:
         """Rank 0 writes. If that fails, every rank stops, unless they are no longer `together`."""
         path, position, failure = self.options.exp_dir / name, self.position, None
         plan = {"size": self.size, "batching": self._batching, "usual_frames": self.objective.usual_frames}
+        bookmark = {"bookmark": position.bookmark} if position.bookmark else {}
         state = {
             "optimizer": self.optimizer.state_dict(),
             "scheduler": asdict(self.schedule),
             "grad_scaler": self.scaler.state_dict() if self.scaler else None,
-            "sampler": {"epoch": position.epoch, "batches_done": position.batches_done},
+            "sampler": {"epoch": position.epoch, "batches_done": position.batches_done} | bookmark,
             "batch_idx_train": position.step,
             "cur_epoch": position.epoch - (position.batches_done == 0),
             "guard": self.guard.state_dict(),

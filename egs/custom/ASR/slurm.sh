@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Trains and decodes on several nodes. Prepare the data first, activate the environment, and then:
+#
+#   [DATA_DIR=data] [EXP_DIR=exp] sbatch -N 4 egs/custom/ASR/slurm.sh [flags for `recipe-guard train`]
+#
+# Submitting it again resumes. Fit the resources to your cluster, but keep one task on each node: it is torchrun,
+# which starts a rank for each GPU.
+
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=48
+#SBATCH --time=24:00:00
+#SBATCH --signal=TERM@120
+set -euo pipefail
+
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export MASTER_ADDR=${nodes[0]} MASTER_PORT=${MASTER_PORT:-29500}
+
+on_every_gpu() {
+  # shellcheck disable=SC2016  # each node expands its own variables
+  srun --kill-on-bad-exit bash -c 'exec torchrun --nnodes "$SLURM_NNODES" --node-rank "$SLURM_NODEID" \
+    --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" \
+    -m -- recipe_guard "$@"' torchrun "$@" --data-dir "${DATA_DIR:-data}" --exp-dir "${EXP_DIR:-exp}"
+}
+
+on_every_gpu train "$@"
+on_every_gpu decode
+recipe-guard report --data-dir "${DATA_DIR:-data}" --exp-dir "${EXP_DIR:-exp}"

@@ -1,0 +1,139 @@
+"""Checking a shard before it is used: that its files belong together, and how much of it can be read."""
+
+import itertools
+import os
+import tarfile
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import orjson
+
+from recipe_guard.console import plural
+from recipe_guard.data.shar.shards import Damage, Shard
+from recipe_guard.errors import RecipeError
+from recipe_guard.files import Json, numbered_lines
+
+_END_OF_TAR = bytes(tarfile.BLOCKSIZE)
+_TAIL_BYTES = 3 * tarfile.RECORDSIZE  # holds the last header, its few lines of JSON, and the padding
+_NAME_BYTES = slice(0, tarfile.LENGTH_NAME)
+_MAGIC_BYTES = slice(257, 262)
+_BROKEN_TAR = (tarfile.TarError, EOFError, zlib.error)
+
+
+@dataclass
+class Survey:
+    cuts: list[Json]  # as far as the manifest can be read
+    readable: int  # how many of those, from the first on, have all their data
+    damage: Damage | None = None
+    unlisted: dict[str, float] = field(default_factory=dict)  # the seconds of cuts that a damaged manifest has lost
+
+
+def survey(shard: Shard, count_entries: bool) -> Survey:
+    """Raises for files that do not belong together. Without `count_entries`, a tar is judged by its two ends."""
+    for path in (shard.cuts, *shard.fields.values()):
+        if not path.is_file():
+            raise RecipeError(f"The shard file {path} is missing. Restore it, or write the shards again.")
+    cuts, is_whole = read_manifest(shard.cuts)
+    ids, result = [cut["id"] for cut in cuts], Survey(cuts, len(cuts))
+    if not is_whole:
+        result.damage = Damage(f"{shard.cuts} breaks off after {plural(len(cuts), 'cut')}")
+        result.unlisted = _beyond(shard, len(cuts))
+    for path in shard.fields.values():
+        if is_whole and not count_entries and _ends_match(path, ids):
+            continue
+        names, has_ended = _tar_names(path) if ".tar" in path.suffixes else _jsonl_names(path)
+        for number, (name, cut_id) in enumerate(zip(names, ids, strict=False), start=1):
+            if name != cut_id:
+                raise RecipeError(
+                    f"{path} does not belong to {shard.cuts}: its entry {number} is {name}, but cut {number} is "
+                    f"{cut_id}. The files of a shard must hold the same cuts in the same order; write them again."
+                )
+        if (len(names) < len(ids) and has_ended) or (len(names) > len(ids) and is_whole):
+            raise RecipeError(
+                f"{shard.cuts} lists {plural(len(ids), 'cut')}, but {path} holds {len(names):,}. Write the shard again."
+            )
+        if len(names) < result.readable:
+            result.readable = len(names)
+            result.damage = Damage(f"{path} breaks off after {len(names):,} of its {plural(len(ids), 'cut')}")
+    return result
+
+
+def read_manifest(path: Path) -> tuple[list[Json], bool]:
+    """The cuts before any damage, and whether those are all."""
+    rows, is_whole = _rows(path)
+    cuts = list(itertools.takewhile(_is_a_cut, rows))
+    return cuts, is_whole and len(cuts) == len(rows)
+
+
+def _is_a_cut(row: Json) -> bool:
+    return isinstance(row.get("id"), str) and isinstance(row.get("duration"), int | float)
+
+
+def _rows(path: Path) -> tuple[list[Json], bool]:
+    rows: list[Json] = []
+    try:
+        for _, line in numbered_lines(path):
+            rows.append(dict(orjson.loads(line)))
+    except (RecipeError, ValueError, TypeError):
+        return rows, False
+    return rows, path.stat().st_size > 0
+
+
+def _jsonl_names(path: Path) -> tuple[list[str], bool]:
+    rows, is_whole = _rows(path)
+    return [str(row.get("cut_id")) for row in rows], is_whole
+
+
+def _tar_names(path: Path) -> tuple[list[str], bool]:
+    """The cuts whose two members, data and description, are whole, and whether the tar then ends as it should."""
+    members: list[str] = []
+    try:
+        with tarfile.open(path) as tar:
+            while member := tar.next():
+                members.append(member.name)
+            tar.fileobj.seek(tar.offset)  # tarfile also stops, silently, at a header that it cannot read
+            has_ended = tar.fileobj.read(tarfile.BLOCKSIZE) == _END_OF_TAR
+    except _BROKEN_TAR:
+        members, has_ended = members[:-1], False
+    return [_cut_id(name) for name in members[1::2]], has_ended
+
+
+def _ends_match(path: Path, ids: list[str]) -> bool:
+    """Two small reads, where listing a tar takes two for each cut."""
+    if path.suffix != ".tar" or not ids:
+        return False
+    with path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        tail = file.read()
+    blocks = [tail[start : start + tarfile.BLOCKSIZE] for start in range(0, len(tail), tarfile.BLOCKSIZE)]
+    headers = [block for block in blocks if block[_MAGIC_BYTES] == b"ustar"]
+    if not headers or blocks[-2:] != [_END_OF_TAR] * 2:
+        return False
+    try:
+        with tarfile.open(path) as tar:
+            first_name = member.name if (member := tar.next()) else ""
+    except _BROKEN_TAR:
+        return False
+    # A header holds only so much of a name, and only in ASCII.
+    last_name = headers[-1][_NAME_BYTES].rstrip(b"\0")
+    last_names = [f"{ids[-1]}.{suffix}".encode("ascii", "replace")[_NAME_BYTES] for suffix in ("json", "nometa")]
+    return _cut_id(first_name) == ids[0] and last_name in last_names
+
+
+def _beyond(shard: Shard, listed: int) -> dict[str, float]:
+    """What the tars know of the cuts that the manifest no longer lists."""
+    from lhotse.shar.readers import TarIterator
+
+    seconds: dict[str, float] = {}
+    for path in (path for path in shard.fields.values() if ".tar" in path.suffixes):
+        with suppress(Exception):  # it may be damaged too
+            for manifest, name in itertools.islice(TarIterator(path), listed, None):
+                cut_id = _cut_id(str(name))
+                seconds[cut_id] = seconds.get(cut_id) or getattr(manifest, "duration", 0.0)
+    return seconds
+
+
+def _cut_id(member: str) -> str:
+    return member.rpartition(".")[0]

@@ -1,0 +1,132 @@
+"""Training batches from Shar shards. Of each cut, only a few numbers stay in memory."""
+
+from array import array
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from recipe_guard.data.buckets import Buckets
+from recipe_guard.data.cut_table import source_of, text_of
+from recipe_guard.data.fbank import fbank_of_audio
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.loader import Augmentation, NamedCut, load_batch, load_features, worker_options
+from recipe_guard.data.shar.catalog import Catalog
+from recipe_guard.data.shar.index import Index
+from recipe_guard.data.shar.loader import SharLoader
+from recipe_guard.data.shar.plan import Batching, Plan
+from recipe_guard.data.shar.shards import Shard
+from recipe_guard.data.shar.survey import read_manifest
+from recipe_guard.errors import RecipeError
+from recipe_guard.files import Json, digest, file_digest
+from recipe_guard.guards.batch import Batch
+from recipe_guard.train.corpus import Gate, Split
+from recipe_guard.train.feeds import Loading, Position
+
+_SHARDS_TO_SAMPLE = 10
+
+
+class SharFeed:
+    def __init__(self, data: DataDir, loading: Loading, buffer_size: int) -> None:
+        self._index, self._folder = Index.load(data), data.shar
+        self._loading, self._buffer_size = loading, buffer_size
+        self.seconds, self.readers = self._index.seconds, loading.ranks.world_size * max(loading.workers, 1)
+        self._loader: SharLoader | None = None
+        self._augmentation: Augmentation | None = None
+
+    def admit(self, gate: Gate) -> Split:
+        shards = [entry.shard(self._folder) for entry in self._index.shards]
+        entries = {shard.cuts: entry for shard, entry in zip(shards, self._index.shards, strict=True)}
+        token_counts = array("i")
+
+        def choose(shard: Shard, cuts: list[Json]) -> list[bool]:
+            entry, counts = entries[shard.cuts], list[int | None]()
+            if file_digest(shard.cuts) != entry.version and read_manifest(shard.cuts)[1]:  # not merely damaged
+                raise RecipeError(f"{shard.cuts} has changed since it was prepared. Run prepare.sh --shar true again.")
+            ours = set(range(entry.count)).difference(entry.skipped)
+            for index, cut in enumerate(cuts):
+                facts = _name_of(cut), cut["duration"], text_of(cut), partial(source_of, cut)
+                counts.append(gate.count_tokens(*facts) if index in ours else None)
+            token_counts.extend(count or 0 for count in counts)
+            return [count is not None for count in counts]
+
+        self._catalog = catalog = Catalog(shards, choose, _name_of)
+        gate.lose(catalog.lost, were_seen=True)
+        gate.lose(catalog.unlisted + self._index.unwritten, were_seen=False)
+        rows = np.flatnonzero(catalog.usable)
+        columns = array("q", rows), array("d", catalog.seconds[rows]), array("i", np.asarray(token_counts)[rows])
+        return gate.close(Split(_Transcripts(catalog), *columns))
+
+    def fingerprint(self) -> str:
+        return digest(self._catalog.fingerprint, self._buffer_size)
+
+    def sample_features(self, count: int) -> list[torch.Tensor]:
+        """From the front of a few shards, which is all that is cheap to reach."""
+        catalog, samples = self._catalog, []
+        starts = catalog.starts[:-1][:: -(-len(catalog.shards) // _SHARDS_TO_SAMPLE)]
+        rows = np.flatnonzero(catalog.usable)
+        chosen = np.add.outer(np.searchsorted(rows, starts), np.arange(count // len(starts)))
+        for cut in catalog.read(rows[np.unique(chosen[chosen < len(rows)])]):
+            with suppress(Exception):  # the guards will report it
+                samples.append(_features_of(cut))
+        return samples
+
+    def count_batches(self, buckets: Buckets) -> int:
+        ranks = self._loading.ranks.world_size
+        plan = Plan(self._catalog, self._catalog.usable, self._batching(buckets), 1, ranks, self.readers // ranks)
+        return plan.steps * ranks
+
+    def rest_of_epoch(
+        self, buckets: Buckets, position: Position, augmentation: Augmentation | None
+    ) -> tuple[Iterable[Batch | None], int]:
+        loading, ranks = self._loading, self._loading.ranks
+        self._augmentation = augmentation
+        if self._loader is None:
+            place = ranks.rank, ranks.world_size
+            options = worker_options(loading.workers)
+            self._loader = SharLoader(self._catalog, self._batching(buckets), self._collate, True, *place, **options)
+        if position.bookmark:
+            self._loader.load_state_dict(position.bookmark)
+        self._loader.set_epoch(position.epoch)
+        return self._loader, position.batches_done + len(self._loader) * ranks.world_size
+
+    def bookmark(self) -> Json | None:
+        return None if self._loader is None else self._loader.state_dict()
+
+    def _batching(self, buckets: Buckets) -> Batching:
+        return Batching(buckets, self._buffer_size, self._loading.seed)
+
+    def _collate(self, cuts: list[Any], number: int) -> Batch:
+        named = [_named(cut) for cut in cuts]
+        augment = self._augmentation and self._augmentation.seeded_for(number, [cut.id for cut in named])
+        return load_batch(named, augment, self._loading.guarded, _features_of)
+
+
+class _Transcripts:
+    """Reads a manifest for each lookup. The OOM scan makes one for each bucket."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self.texts = catalog, self
+
+    def __getitem__(self, row: int) -> str | None:
+        return text_of(self._catalog.listed(row))
+
+
+def _name_of(cut: Json) -> str:
+    """As in the ledger, which goes by supervisions."""
+    supervisions = cut.get("supervisions") or []
+    return str(supervisions[0]["id"] if len(supervisions) == 1 else cut["id"])
+
+
+def _named(cut: Any) -> NamedCut:
+    own = cut.supervisions[0] if len(cut.supervisions) == 1 else cut
+    return NamedCut(own.id, cut.duration, (own.custom or {}).get("source", cut.shard_origin), lambda: cut)
+
+
+def _features_of(cut: Any) -> torch.Tensor:
+    if cut.has_features and isinstance(cut.features.storage_key, bytes):  # they came out of the shard
+        return load_features(cut)
+    return torch.from_numpy(fbank_of_audio(cut.load_audio(), cut.sampling_rate))
