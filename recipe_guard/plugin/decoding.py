@@ -13,6 +13,7 @@ from recipe_guard.console import plural, some
 from recipe_guard.decode import scoring
 from recipe_guard.decode.result_files import write_results
 from recipe_guard.errors import RecipeError
+from recipe_guard.files import Json
 from recipe_guard.plugin import manifests
 from recipe_guard.plugin.checklist import Checklist
 from recipe_guard.plugin.decode_batches import DecodeBatches
@@ -85,7 +86,9 @@ class Decoding:
             self._current, self._batches = self._sets.behind(arguments["cuts"]), None
         elif id(arguments.get("dl")) in self._of_loader:
             self._current = self._of_loader[id(arguments["dl"])]
-            self._batches = self._current and DecodeBatches(arguments["dl"], self._current, self._shortest(arguments))
+            self._batches = None
+            if self._current:
+                self._batches = DecodeBatches(arguments["dl"], self._current, self._shortest(arguments))
             arguments = arguments | {"dl": self._batches or []}
         else:
             raise RecipeError("decode_dataset got neither cuts nor a data module's loader, so nothing can be checked.")
@@ -136,7 +139,7 @@ class Decoding:
         for name in references.keys() - hypotheses.keys():
             held_out.lose(name, "the script returned no result for it")
         scored = scoring.align(references, hypotheses, held_out.speakers)
-        result = scoring.score(scored) | {
+        result: Json = scoring.score(scored) | {
             "why_missing": held_out.why_missing,
             "wider_beam": [],
             "checkpoints": self._checkpoints(),

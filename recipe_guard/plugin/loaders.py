@@ -93,7 +93,7 @@ class TrainingLoaders:
 
     def _fill_the_epoch(self, rehearsal: Rehearsal, trial: Callable[[], Rehearsal | None], args: Any) -> Rehearsal:
         """With few cuts for each bucket, `drop_last` throws most of an epoch away, or all of it."""
-        total, changes = rehearsal.offered.utterances, {}
+        total, changes = rehearsal.offered.utterances, dict[str, Any]()
         at_first = batched = sum(self._books.ranks.gather(rehearsal.batched))
         while batched < _ENOUGH_OF_AN_EPOCH * total and (change := _next_remedy(args)):
             changes |= change

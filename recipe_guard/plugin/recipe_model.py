@@ -41,7 +41,7 @@ class LossSource:
 
         def tokenize(texts: list[str]) -> Sequence[Sequence[int]]:
             tokens = method(texts, **options) if texts else []
-            return tokens.tolist() if hasattr(tokens, "tolist") else tokens  # type: ignore[no-any-return]
+            return tokens.tolist() if hasattr(tokens, "tolist") else tokens
 
         return tokenize
 
