@@ -35,22 +35,33 @@ ctc_topo=auto        # For ctc-decoding: standard or modified
 epoch=auto           # The last epoch to decode with
 avg=auto             # How many epochs to average
 allow_missing=false  # Exit 0 even if test utterances could not be decoded. They still count
+suspects=true        # Rank the training transcripts by how badly the model fits them
 # End of options
 
-data_dir=data model=both max_rejected=0.05 # options of prepare.sh that the later stages need too
-train_flags=()                             # a recipe's further flags for training
+data_dir=data model=both max_rejected=0.05 shar=false # options of prepare.sh that the later stages need too
+train_flags=()                                        # a recipe's further flags for training
 source "$root/local/common.sh"
 source "$root/local/options.sh"
 inner_script=$root/prepare.sh
 parse_options_over_recipe "$@"
-status=0
+[[ -z $icefall_recipe || -f $icefall_recipe/train.py ]] || die_of_usage "--icefall-recipe $icefall_recipe has no train.py"
+[[ -z $icefall_recipe || $guards$shar == truefalse ]] || die_of_usage "--icefall-recipe takes neither --guards nor --shar"
+
+report() {
+  forward data_dir exp_dir max_rejected
+  recipe_guard report "${flags[@]}" "$@"
+}
+running= # a stage that fails gets a report too
+trap '[[ $? != 1 || -z $running ]] || ((stop_stage < 3)) || report --failed-stage "$running" || true' EXIT
 
 if runs_stage 0; then
+  running=prepare
   log "Stage 0: prepare"
   passing_on_signals "$root/prepare.sh" "${inner_args[@]}"
 fi
 
 if runs_stage 1; then
+  running=train
   log "Stage 1: train"
   set_demo_aside "$data_dir" "$exp_dir"
   any_model=(data_dir exp_dir max_rejected num_epochs max_duration world_size backend use_fp16 use_bf16 memory_limit
@@ -59,25 +70,30 @@ if runs_stage 1; then
     forward "${any_model[@]}"
     recipe_guard icefall-train "$icefall_recipe" "${flags[@]}" -- "${extra_args[@]}"
   else
-    forward "${any_model[@]}" model size guards
+    forward "${any_model[@]}" model size guards shar
     recipe_guard train "${flags[@]}" "${train_flags[@]}" "${extra_args[@]}"
   fi
 fi
 
 if runs_stage 2; then
+  running=decode
   log "Stage 2: decode"
   any_model=(data_dir exp_dir max_duration backend decoding_method beam_size epoch avg allow_missing)
   if [[ -n $icefall_recipe ]]; then
     forward "${any_model[@]}"
-    recipe_guard icefall-decode "$icefall_recipe" "${flags[@]}" || status=$?
+    recipe_guard icefall-decode "$icefall_recipe" "${flags[@]}"
   else
     forward "${any_model[@]}" world_size ctc_topo
-    recipe_guard decode "${flags[@]}" || status=$?
+    recipe_guard decode "${flags[@]}"
   fi
 fi
 
-if runs_stage 3 && [[ $status == 0 || -d $exp_dir/decode ]]; then
+running=
+if runs_stage 3; then
   log "Stage 3: report"
-  recipe_guard report --data-dir "$data_dir" --exp-dir "$exp_dir"
+  if [[ $suspects == true && -z $icefall_recipe && -f $exp_dir/run.json ]]; then
+    forward data_dir exp_dir max_duration backend
+    recipe_guard suspects "${flags[@]}" || log "The report goes without suspect transcripts."
+  fi
+  report
 fi
-exit "$status"

@@ -8,7 +8,7 @@ from typing import Any
 
 from lhotse import CutSet
 
-from recipe_guard.data.layout import num_frames
+from recipe_guard.data.layout import num_frames, unperturbed
 from recipe_guard.data.limits import Limits
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.feasibility import usual_output_frames
@@ -74,7 +74,7 @@ class Admission:
             return True
         tokens = self._tokenizer.encode([cut.supervisions[0].text])[0] if self._tokenizer else ()
         frames = usual_output_frames(num_frames(cut.duration))  # the screen asks the real model later
-        if verdict := self._limits.judge(cut.id, cut.duration, frames, tokens, heads=()):
+        if verdict := self._limits.judge(unperturbed(cut.id), cut.duration, frames, tokens, heads=()):
             self._note(cut, verdict.code, verdict.detail, verdict.requested)
         return not verdict
 
