@@ -22,4 +22,5 @@ def large_empty(shape: Sequence[int], like: Tensor) -> Tensor:
         return like.new_empty(shape)
     memory = np.empty(num_bytes + _ALIGNMENT, np.uint8)
     aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:num_bytes]
-    return torch.from_numpy(aligned).view(like.dtype).view(*shape)
+    # Detached, or autograd would take it for a view and forbid changing it in place.
+    return torch.from_numpy(aligned).view(like.dtype).view(*shape).detach()

@@ -14,6 +14,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from recipe_guard.losses.band_rows import band_rows
 from recipe_guard.losses.lattice import lattice_loss
 from recipe_guard.losses.pruned_arcs import pruned_arcs
 from recipe_guard.losses.simple_arcs import simple_arcs
@@ -96,10 +97,7 @@ def do_rnnt_pruning(am: Tensor, lm: Tensor, ranges: Tensor) -> tuple[Tensor, Ten
     batch, frames, width = ranges.shape
     if am.shape[:2] != (batch, frames) or lm.size(0) != batch:
         raise ValueError(f"am {tuple(am.shape)} and lm {tuple(lm.shape)} do not fit ranges {tuple(ranges.shape)}.")
-    # Whole rows are looked up, which is several times faster than a gather of single numbers, in both directions.
-    row_numbers = torch.arange(batch * lm.size(1), device=lm.device).view(batch, -1)
-    rows = row_numbers.gather(1, ranges.flatten(1)).view_as(ranges)
-    return am.unsqueeze(2).expand(-1, -1, width, -1), torch.nn.functional.embedding(rows, lm.flatten(0, 1))
+    return am.unsqueeze(2).expand(-1, -1, width, -1), band_rows(lm, ranges)
 
 
 def rnnt_loss_pruned(

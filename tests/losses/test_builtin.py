@@ -151,6 +151,16 @@ def test_no_second_copy_of_the_logits_is_kept():
     assert [tensor.data_ptr() for tensor in kept if tensor.numel() >= logits.numel()] == [logits.data_ptr()]
 
 
+def test_a_large_band_is_an_ordinary_tensor():
+    lm, ranges = torch.randn(2, 4, 512, requires_grad=True), torch.randint(4, (2, 400, 3))
+    band = builtin.do_rnnt_pruning(torch.zeros(2, 400, 1), lm, ranges)[1].tanh_()
+    expected = lm[torch.arange(2).view(2, 1, 1), ranges].tanh()
+    assert torch.equal(band, expected)
+    assert_near(*(torch.autograd.grad(x.sum(), lm)[0] for x in (band, expected)))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        builtin.do_rnnt_pruning(torch.zeros(2, 400, 1), lm, ranges + 1)
+
+
 def test_a_nan_input_is_not_hidden():
     am, lm, symbols, boundary = ragged_case(1)
     am.data[0, 0] = float("nan")
