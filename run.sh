@@ -48,11 +48,12 @@ parse_options_over_recipe "$@"
 [[ -z $icefall_recipe || $guards$shar == truefalse ]] || die_of_usage "--icefall-recipe takes neither --guards nor --shar"
 
 report() {
-  forward data_dir exp_dir max_rejected
-  recipe_guard report "${flags[@]}" "$@"
+  local failed_stage=$running
+  forward data_dir exp_dir max_rejected failed_stage
+  recipe_guard report "${flags[@]}"
 }
-running= # a stage that fails gets a report too
-trap '[[ $? != 1 || -z $running ]] || ((stop_stage < 3)) || report --failed-stage "$running" || true' EXIT
+running= # the stage under way: one that fails gets a report too
+trap '[[ $? != 1 || -z $running ]] || ((stop_stage < 3)) || report || true' EXIT
 
 if runs_stage 0; then
   running=prepare

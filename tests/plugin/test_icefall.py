@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -102,3 +103,15 @@ def test_zipformer_on_two_ranks_with_faults(small, tmp_path):
     assert is_finite(tmp_path / "epoch-1.pt")
     assert planted.keys() <= blamed(tmp_path).keys()
     assert "The weights of the 2 ranks are equal" in done.err
+
+
+@pytest.mark.parametrize(
+    "script", sorted(RECIPES.parents[1].glob("*/ASR/*/train.py")), ids=lambda s: f"{s.parts[-4]}/{s.parts[-2]}"
+)
+def test_the_guards_attach_to_every_training_script_that_imports(script):
+    done = start("exec", "--dry-run", script).wait().expecting(None)
+    if "does not import" in done.err:
+        pytest.skip(done.err.strip().rpartition("does not import: ")[2])
+    assert done.code == 0, done.text
+    assert set(re.findall("NOT attached: ([^,]+)", done.out)) <= {"token checks"}
+    print(done.out)
