@@ -51,6 +51,7 @@ def prepare_process(path: Path, backend: str) -> str:
     multiprocessing.set_start_method("fork", force=True)
     root = find_icefall(path)
     sys.path[:0] = [str(path.resolve().parent), *([str(root)] if root else [])]
+    sys.path.append(str(path.resolve().parent.parent))  # a few recipes import from `local` or from their own folder
     if k2 := import_k2(backend):
         return f"k2 {getattr(k2, '__dev_version__', '')}".strip()
 
