@@ -48,6 +48,7 @@ def compile_all(request, monkeypatch, tmp_path):
         cuda.sum_alignments(arcs, arcs, indices.unsqueeze(0), boundary, frames % 2 == 0)
         assert len(compiled) == 3
         assert all(f".target sm_{request.param}" in kernel.asm["ptx"] and kernel.asm["cubin"] for kernel in compiled)
+        assert compiled[2].asm["ptx"].count("bar.sync") >= 2  # one for each sweep; the interpreter would not miss them
         return [kernel.hash for kernel in compiled]
 
     return compile_all
