@@ -2,7 +2,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import ctc, guards, intake, manifests
+from benchmarks import ctc, guards, intake, loss, manifests, suspects
 
 BENCHMARKS = {
     "intake": intake.beside_lhotse,
@@ -12,6 +12,8 @@ BENCHMARKS = {
     "guards": guards.overhead,
     "ranks": guards.lost_overlap,
     "ctc": ctc.large_vocabularies,
+    "loss": loss.beside_k2,
+    "suspects": suspects.swapped_transcripts,
 }
 
 if __name__ == "__main__":
