@@ -64,6 +64,7 @@ class Cluster:
             from distributed import Client
         except ImportError:
             raise UsageError("--executor needs Dask: pip install 'recipe-guard[dask]'") from None
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # it adds tracebacks to what it raises
         try:
             return Client(self.address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except ValueError as error:
@@ -73,23 +74,24 @@ class Cluster:
 
     def _threads(self, client: Any) -> Iterator[int]:
         """How many the workers have, again and again, for as long as there is hope of any."""
-        threads, asked, last_seen = 0, -float("inf"), time.monotonic()
+        last_seen, has_warned = time.monotonic(), False
         while True:
-            if client.status != "running":
+            try:
+                threads = sum(client.nthreads().values()) if client.status == "running" else None
+            except OSError:
+                threads = None
+            if threads is None:
                 raise self._lost_contact()
-            if (now := time.monotonic()) - asked >= _POLL_SECONDS:
-                had_threads, asked = threads or asked < last_seen, now
-                try:
-                    threads = sum(client.nthreads().values())
-                except OSError:
-                    raise self._lost_contact() from None
-                if threads:
-                    last_seen = now
-                elif had_threads:
-                    log.warning(f"{self.address} has no workers. Waiting for some to join.")
-                elif now - last_seen > _MOST_SECONDS_WITHOUT_WORKERS:
-                    raise RecipeError(f"{self.address} has had no workers for {now - last_seen:.0f} s. {_RUN_AGAIN}")
-            yield threads
+            now = time.monotonic()
+            if threads:
+                last_seen, has_warned = now, False
+            elif not has_warned:
+                log.warning(f"{self.address} has no workers. Waiting for some to join.")
+                has_warned = True
+            elif now - last_seen > _MOST_SECONDS_WITHOUT_WORKERS:
+                raise RecipeError(f"{self.address} has had no workers for {now - last_seen:.0f} s. {_RUN_AGAIN}")
+            while time.monotonic() - now < _POLL_SECONDS:
+                yield threads
 
     def _lost_contact(self) -> RecipeError:
         return RecipeError(f"The Dask scheduler at {self.address} is gone, or cancelled the jobs. {_RUN_AGAIN}")

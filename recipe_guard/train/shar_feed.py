@@ -85,9 +85,8 @@ class SharFeed:
         loading, ranks = self._loading, self._loading.ranks
         self._augmentation = augmentation
         if self._loader is None:
-            place = ranks.rank, ranks.world_size
-            options = worker_options(loading.workers)
-            self._loader = SharLoader(self._catalog, self._batching(buckets), self._collate, True, *place, **options)
+            what = self._catalog, self._batching(buckets), self._collate, loading.guarded
+            self._loader = SharLoader(*what, ranks.rank, ranks.world_size, **worker_options(loading.workers))
         if position.bookmark:
             self._loader.load_state_dict(position.bookmark)
         self._loader.set_epoch(position.epoch)

@@ -9,7 +9,7 @@ import tarfile
 
 import pytest
 import torch
-from commands import ROOT, Process, rank_environments
+from commands import CONTEXT, ROOT, Process, rank_environments
 from lhotse import CutSet
 from lhotse.dataset import K2SpeechRecognitionDataset
 from shards import ids_in, swap, tones, truncate, write_shar
@@ -189,6 +189,24 @@ def test_a_damaged_shard_costs_only_its_own_cuts_and_names_them(shar, caplog, na
     assert missing == lost.keys() or (when != "before" and "cuts" in name)  # those are named by their line
     assert all(fault.seconds > 0 and ".000003." in fault.detail for fault in lost.values())
     assert "That costs" in caplog.text
+
+
+def test_wherever_a_tar_is_cut_the_check_foresees_what_lhotse_can_read(tmp_path):
+    cuts = [
+        cut.truncate(duration=0.01).with_id(f"{'é' * number}{cut.id}") for number, cut in enumerate(tones(tmp_path, 3))
+    ]
+    write_shar(tmp_path / "shar", cuts * 2, [3, 3], recording="wav")
+    tar = tmp_path / "shar/recording.000000.tar"
+    for size in range(tar.stat().st_size - 1, -1, -171):
+        os.truncate(tar, size)
+        (loader,) = loaders(tmp_path / "shar", 1)
+        foreseen = loader.lost
+        assert len(seen(loader)) == 6 - len(foreseen)
+        assert loader.lost == foreseen
+
+
+def test_workers_need_not_be_forked(layouts):
+    assert sorted(seen(*loaders(layouts / "even", 1, num_workers=1, multiprocessing_context=CONTEXT))) == EVERY_ID
 
 
 def test_a_large_corpus_is_checked_by_the_ends_of_its_tars(tmp_path):

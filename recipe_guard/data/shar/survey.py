@@ -1,5 +1,6 @@
 """Checking a shard before it is used: that its files belong together, and how much of it can be read."""
 
+import gzip
 import itertools
 import os
 import tarfile
@@ -19,7 +20,7 @@ _END_OF_TAR = bytes(tarfile.BLOCKSIZE)
 _TAIL_BYTES = 3 * tarfile.RECORDSIZE  # holds the last header, its few lines of JSON, and the padding
 _NAME_BYTES = slice(0, tarfile.LENGTH_NAME)
 _MAGIC_BYTES = slice(257, 262)
-_BROKEN_TAR = (tarfile.TarError, EOFError, zlib.error)
+_BROKEN_TAR = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
 
 
 @dataclass
