@@ -4,7 +4,8 @@ import functools
 import logging
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch.multiprocessing import ProcessExitedException
@@ -45,7 +46,8 @@ def execute(options: ExecOptions, arguments: Sequence[str]) -> None:
         # The script hands `run` to torch.multiprocessing, which pickles it for each rank.
         vars(script.module)["run"] = functools.partial(_run_rank, options)
     try:
-        script.module.main()
+        with _tokenizer_errors_explained():
+            script.module.main()
     except ProcessExitedException as error:
         if error.exit_code < 0:
             raise RecipeError(f"Rank {error.error_index} was killed by {error.signal_name}.") from None
@@ -57,8 +59,18 @@ def execute(options: ExecOptions, arguments: Sequence[str]) -> None:
 def _run_rank(options: ExecOptions, rank: int, world_size: int, args: Any) -> None:
     if not logging.getLogger("recipe_guard").handlers:  # a new process
         log_to_console()
-    with exiting_on_errors():
+    with exiting_on_errors(), _tokenizer_errors_explained():
         _attach(Training, options)[1].run(rank, world_size, args)
+
+
+@contextmanager
+def _tokenizer_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if str(error).lower().startswith(("not found: ", "not_found: ")):  # sentencepiece's, old and new
+            raise RecipeError(f"{error}. Name the tokenizer with --bpe-model or --lang-dir.") from None
+        raise
 
 
 @functools.cache

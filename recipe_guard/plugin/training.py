@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import torch
 
-from recipe_guard.errors import RecipeError
 from recipe_guard.guards.results import Result, add_up
 from recipe_guard.plugin import manifests
 from recipe_guard.plugin.admission import Admission
@@ -71,8 +70,6 @@ class Training:
             self._run(rank=rank, world_size=world_size, args=args)
         except BaseException as caught:
             error = caught
-            if isinstance(caught, OSError) and str(caught).startswith("Not found:"):  # sentencepiece's
-                raise RecipeError(f"{caught}. Name the tokenizer with --bpe-model or --lang-dir.") from None
             raise
         finally:
             if self._books.history:
