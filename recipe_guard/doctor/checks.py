@@ -155,12 +155,10 @@ def check_icefall(k2: Finding, lhotse: Finding) -> Finding:
     if broken := [finding.subject for finding in (k2, lhotse) if finding.status == "PROBLEM"]:
         return Finding("icefall", "skipped", f"{root} needs {' and '.join(broken)}.")
     trial = try_probe("icefall", search_first=root)
-    if trial.missing == "k2":
-        return Finding("icefall", "skipped", f"{root} does not import by itself without k2.")
     if trial.failure:
         fix = pip_install(trial.missing) if trial.missing else pip_install("-r", f"{root}/requirements.txt")
         return Finding("icefall", "PROBLEM", f"{root} {trial.failure}.", fix)
-    return Finding("icefall", "ok", root)
+    return Finding("icefall", "ok", root if k2.status == "ok" else f"{root}, on recipe_guard's stand-in for k2")
 
 
 def check_other_packages(trial: Trial) -> Finding:

@@ -1,14 +1,15 @@
 """What `doctor` tries, each in a process of its own: `python probes.py NAME`.
 
-A probe prints each fact as it learns it, so that those before an abort survive. This file imports nothing of
-recipe_guard, and nothing else before it is asked to.
+A probe prints each fact as it learns it, so that those before an abort survive. Until a probe runs, this file
+imports only the standard library.
 """
 
-import importlib
+import importlib.util
 import json
 import sys
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 MARK = "recipe-guard-fact "  # libraries print too
@@ -69,6 +70,9 @@ def lhotse_runs() -> None:
 
 
 def icefall_imports() -> None:
+    if not importlib.util.find_spec("k2"):
+        sys.path.append(str(Path(__file__).parents[2]))  # recipe_guard may be running from a bare checkout
+        importlib.import_module("recipe_guard.plugin.stand_in").install()
     importlib.import_module("icefall.utils")
 
 

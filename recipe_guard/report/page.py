@@ -26,7 +26,7 @@ _MEDIA_CHARACTERS = 5_000_000
 _LONGEST_TEXT = 600
 _SUSPECTS_SHOWN = 30
 _SCORES_IN_DETAIL = 12
-_CODE = re.compile(r"`([^`]+)`|((?<![^ (])--[a-z][a-z0-9-]+)")
+_CODE = re.compile(r"`(recipe-guard [^`]+)`|((?<![^ (])--[a-z][a-z0-9-]+)")
 
 
 def write_page(facts: Facts, verdict: Verdict) -> Path:
@@ -113,7 +113,7 @@ def _shortened(value: Any) -> Any:
 
 
 def _prose(message: str) -> Markup:
-    """A message, with its flags and `commands` set as code."""
+    """A message, with its flags and our commands set as code."""
     escaped = str(escape(_shortened(str(message))))
     return Markup(_CODE.sub(lambda match: f'<code class="flag">{match[1] or match[2]}</code>', escaped))
 

@@ -60,8 +60,7 @@ def test_users_text_stays_text_and_the_page_fetches_nothing(tmp_path):
 
     page = report(data, exp)
     assert not {"script", "u", "s", "q", "em", "link"} & {tag for tag, _ in page.tags}
-    assert all(MARKUP in page[part] for part in ("rejected", "batches", "errors"))
-    assert '<script>alert("x")</script>' in page["header"]
+    assert all(MARKUP in page[part] for part in ("header", "rejected", "training", "batches", "errors"))
     assert "你好" in page["batches"]
     assert "שלום עולם ∗" in page["errors"]
     assert "สวัสดี <em> 'x\\" in page["errors"]
