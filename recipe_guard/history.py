@@ -103,8 +103,12 @@ class Past:
     scan: list[Scanned] = field(default_factory=list)
     scan_chose_sizes: bool = False
     trained_until: float = 0.0  # the Unix time of the last training loss
-    has_ended: bool = False
+    ended_at: float = 0.0  # 0 while it runs, and if it was killed
     error: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ended_at > 0
 
     def add(self, row: Json) -> None:
         match row["kind"]:
@@ -113,7 +117,7 @@ class Past:
                 self.train = [point for point in self.train if point.step < first]
                 self.valid = [point for point in self.valid if point.step < first]
                 self.first_steps = [*(step for step in self.first_steps if step < first), first]
-                self.has_ended, self.error = False, None
+                self.ended_at, self.error = 0.0, None
             case "train" | "valid":
                 losses = {name: math.nan if value is None else float(value) for name, value in row["losses"].items()}
                 getattr(self, row["kind"]).append(Point(int(row["step"]), losses, row["learning_rate"]))
@@ -122,7 +126,7 @@ class Past:
             case "memory_scan":
                 self.scan, self.scan_chose_sizes = list(map(_scanned, row["batches"])), bool(row["chosen"])
             case "end":
-                self.has_ended, self.error = True, row["error"] and str(row["error"])
+                self.ended_at, self.error = float(row["time"]), row["error"] and str(row["error"])
 
 
 def _scanned(batch: Json) -> Scanned:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from builders import cuts, features_gone, spoil, two_supervisions, verdicts
 from commands import run
+from lhotse import CutSet
 
 from recipe_guard.losses.backend import transducer_loss_backend
 from recipe_guard.models.asr_model import AsrModel
@@ -64,6 +65,24 @@ def test_a_bad_cut_costs_only_its_own_rank(data, exp):
     assert "Not ranked" in run("suspects", "--data-dir", data, "--exp-dir", exp).err
     ranking = read_ranking(exp)
     assert (ranking.ranked, ranking.unranked) == (87, ["train-001", "train-002", "train-003"])
+
+
+@pytest.mark.parametrize("field", [{"features": "numpy"}, {"recording": "wav"}], ids=str)
+def test_cuts_that_stay_in_the_user_s_shards_are_ranked_alike(prepared, exp, tmp_path, field):
+    def misfits(data):
+        run("suspects", "--data-dir", data, "--exp-dir", exp, "--top", 90)
+        return {suspect.id: suspect.misfit for suspect in read_ranking(exp).suspects}
+
+    shards, data = tmp_path / "shards", tmp_path / "data"
+    shards.mkdir()
+    CutSet(list(cuts(prepared).values())[:12]).to_shar(shards, field, shard_size=5, warn_unused_fields=False)
+    run("import", "--train", shards, "--data-dir", data)
+    for stage in (["fbank", "--shar", "true"], ["bpe", "--bpe-model", exp / "bpe.model"], ["limits"]):
+        run(*stage, "--data-dir", data)
+    from_shards, from_manifest = misfits(data), misfits(prepared)
+    assert from_shards == pytest.approx(
+        {f"train-{n:03d}": from_manifest[f"train-{n:03d}"] for n in range(12)}, abs=0.02
+    )
 
 
 def test_it_needs_a_model_of_this_recipe(prepared, tmp_path):

@@ -31,6 +31,7 @@ class Events:
     left_out: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # ids, by split
     by_batch: dict[str, Json] = field(default_factory=dict)  # the `step` and `split` of each saved file
     last_stop: str = ""  # the reason, if a rank's log ends in a stop
+    stopped_at: float = 0.0  # when that log was last written
 
     def add(self, row: Json) -> None:
         code, action, detail = str(row["code"]), str(row["action"]), str(row["detail"])
@@ -60,5 +61,6 @@ def read_events(exp_dir: Path, damage: Damage) -> Events:
                 check_format_version(row.get("format_version", FORMAT_VERSION), path)
                 events.add(row)
                 stop = str(row["detail"]) if row["action"] == "stopped" else ""
-            events.last_stop = stop or events.last_stop
+            if stop:
+                events.last_stop, events.stopped_at = stop, path.stat().st_mtime
     return events

@@ -1,5 +1,6 @@
 """What a user should conclude, in a title and a few sentences. It claims only what the files show."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -79,15 +80,19 @@ def _unfinished_decoding(facts: Facts) -> list[str]:
 
 def _training_trouble(facts: Facts) -> str:
     history, stop = facts.history, facts.events.last_stop
+    if (
+        stop
+        and facts.failed_stage == "train"
+        and facts.events.stopped_at > max(history.ended_at, history.trained_until)
+    ):
+        return stop  # it came before the first step, where the history begins
     if history.error:
-        return history.error
+        return f"At {time.strftime('%H:%M on %Y-%m-%d', time.localtime(history.ended_at))}: {history.error}"
     if history.first_steps and not history.has_ended:
         place = f"after step {history.train[-1].step:,}" if history.train else "before its first loss"
         how = "it was killed" if facts.failed_stage == "train" else "it was killed, or is still running"
         return f"Its record breaks off {place}: {how}. The same command resumes it."
-    # Events have no time. After a clean ending, or beside a score, a stop was most likely overcome.
-    is_overcome = history.has_ended or (facts.scores and facts.failed_stage != "train")
-    return "" if is_overcome else stop
+    return "" if history.has_ended or facts.scores else stop  # those show that the stop was overcome
 
 
 def _cautions(facts: Facts) -> Iterator[str]:

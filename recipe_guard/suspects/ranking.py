@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from lhotse.cut.set import deserialize_cut
 
 from recipe_guard.console import plural, progress, some
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.data.limits import Limits
-from recipe_guard.data.loader import load_batches, load_features, minding_workers
+from recipe_guard.data.loader import minding_workers
 from recipe_guard.decode.options import SearchOptions
 from recipe_guard.decode.recognizer import Recognizer
 from recipe_guard.errors import RecipeError
@@ -28,6 +27,7 @@ from recipe_guard.guards.screen import Screen
 from recipe_guard.losses.backend import transducer_loss_backend
 from recipe_guard.suspects.listing import Ranking, Suspect, earlier_ranking, write_ranking
 from recipe_guard.suspects.misfit import choose_epochs, misfit
+from recipe_guard.suspects.reading import read_batches
 from recipe_guard.train import checkpoints
 
 log = logging.getLogger(__name__)
@@ -56,8 +56,10 @@ def rank_suspects(data: DataDir, exp_dir: Path, top: int | None, options: Search
     rejected = {row.id for row in read_ledger(data.ledger("train")) if row.status == "rejected"}
     rows = [row for row, name in enumerate(table.ids) if name not in rejected]
     misfits = panel.misfits(table, rows)
-    if unranked := [table.ids[row] for row in rows if row not in misfits]:
-        log.warning(f"Not ranked, for want of a finite loss: {plural(len(unranked), 'utterance')}: {some(unranked)}.")
+    if unranked := [table.ids[row] for row in rows if table.ids[row] not in misfits]:
+        log.warning(
+            f"Not ranked, as unreadable or without a finite loss: {plural(len(unranked), 'utterance')}: {some(unranked)}."
+        )
     if not misfits:
         raise RecipeError(
             f"No utterance of {data.cuts('train')} could be ranked. `recipe-guard check --deep` says why."
@@ -67,8 +69,10 @@ def rank_suspects(data: DataDir, exp_dir: Path, top: int | None, options: Search
     median = float(np.median(values))
     threshold = median + max(_DEVIATIONS * float(np.median(abs(values - median))), _LEAST_MARGIN)
     standing_out = int((values > threshold).sum())
-    worst = sorted(misfits, key=lambda row: (-misfits[row], row))[: top or _usual_count(len(misfits), standing_out)]
-    suspects = [_suspect(table, row, misfits[row], panel.hear(table, row)) for row in worst]
+    ranked = sorted((row for row in rows if table.ids[row] in misfits), key=lambda row: -misfits[table.ids[row]])
+    worst = ranked[: top or _usual_count(len(ranked), standing_out)]
+    heard = panel.hear(table, worst)
+    suspects = [_suspect(table, row, misfits, heard) for row in worst]
     ranking = Ranking(suspects, len(misfits), unranked, median, threshold, standing_out, names, fingerprint)
     return write_ranking(exp_dir, ranking, Limits.load(data.limits).excluded)
 
@@ -78,8 +82,9 @@ def _usual_count(ranked: int, standing_out: int) -> int:
     return max(math.ceil(usual), standing_out)
 
 
-def _suspect(table: CutTable, row: int, value: float, heard: str) -> Suspect:
-    return Suspect(table.ids[row], value, table.seconds[row], table.source(row), table.texts[row] or "", heard)
+def _suspect(table: CutTable, row: int, misfits: dict[str, float], heard: dict[str, str]) -> Suspect:
+    name, text = table.ids[row], table.texts[row] or ""
+    return Suspect(name, misfits[name], table.seconds[row], table.source(row), text, heard.get(name, ""))
 
 
 class _Panel:
@@ -97,27 +102,25 @@ class _Panel:
         self._backend = None if "ctc" in heads else transducer_loss_backend(options.backend, self._device.type)
         self._screen = Screen(heads, self._tokenizer.encode, len(self._tokenizer), BLANK_ID, usual_output_frames)
 
-    def misfits(self, table: CutTable, rows: list[int]) -> dict[int, float]:
-        """The mean over the epochs, for each row that has a finite one."""
-        plan, row_of = list(self._plan(table, rows)), {table.ids[row]: row for row in rows}
-        found: dict[int, float] = {}
+    def misfits(self, table: CutTable, rows: list[int]) -> dict[str, float]:
+        """By id, the mean over the epochs, where that is finite."""
         workers = _WORKERS_BESIDE_A_GPU if self._device.type == "cuda" else 0
         with minding_workers():
-            for batch in progress(load_batches(table, plan, None, workers, guarded=True), "Suspects", len(plan)):
-                if batch and "inputs" in batch and (sound := self._screen(batch)[0]):
-                    found |= {row_of[name]: value for name, value in self._of_batch(sound) if math.isfinite(value)}
-        return found
+            pairs = (pair for batch in self._sound_batches(table, rows, workers) for pair in self._of_batch(batch))
+            return {name: value for name, value in progress(pairs, "Suspects", len(rows)) if math.isfinite(value)}
 
-    def hear(self, table: CutTable, row: int) -> str:
-        method = "greedy_search" if self._backend else "ctc-greedy-search"
-        return self._listener.recognize([load_features(deserialize_cut(table.cut(row)))], method)[0].text
+    def hear(self, table: CutTable, rows: list[int]) -> dict[str, str]:
+        method, heard = "greedy_search" if self._backend else "ctc-greedy-search", {}
+        for batch in self._sound_batches(table, rows, workers=0):
+            features = [matrix[:end] for matrix, end in zip(batch["inputs"], batches.ends(batch), strict=True)]
+            for name, hypothesis in zip(batch["cut_ids"], self._listener.recognize(features, method), strict=True):
+                heard[name] = hypothesis.text
+        return heard
 
-    def _plan(self, table: CutTable, rows: list[int]) -> Iterator[list[int]]:
-        ordered, start = sorted(rows, key=lambda row: -table.seconds[row]), 0
-        while start < len(ordered):
-            size = max(1, int(self._options.batch_seconds / max(table.seconds[ordered[start]], 0.1)))
-            yield ordered[start : start + size]
-            start += size
+    def _sound_batches(self, table: CutTable, rows: list[int], workers: int) -> Iterator[Batch]:
+        for batch in read_batches(table, rows, self._options.batch_seconds, workers):
+            if "inputs" in batch and (sound := self._screen(batch)[0]):
+                yield sound
 
     def _of_batch(self, batch: Batch) -> list[tuple[str, float]]:
         supervisions = batch["supervisions"]

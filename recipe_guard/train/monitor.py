@@ -13,10 +13,9 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    def __init__(self, tensorboard_dir: Path | None, first_step: int, exp_dir: Path | None = None) -> None:
-        """Only rank 0 names folders. The history goes to `exp_dir`, by default the one that holds TensorBoard's."""
+    def __init__(self, tensorboard_dir: Path | None, first_step: int, exp_dir: Path | None) -> None:
+        """Only rank 0 names folders."""
         self._recent: list[Result] = []
-        exp_dir = exp_dir or (tensorboard_dir.parent if tensorboard_dir else None)
         self._history = History(exp_dir) if exp_dir else None
         if self._history:
             self._history.started(first_step)

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 import torch
-from builders import append, features_gone, no_supervision, score, speech_dir, spoil
+from builders import append, features_gone, no_supervision, score, speech_dir, spoil, too_much_text
 from commands import ROOT, run
 from pages import report
 
@@ -54,6 +54,12 @@ def test_training_stopped_by_a_guard(data, tmp_path):
         page = report(data, tmp_path / "exp", *flags)
         assert page.verdict == ("failed", "Training did not finish")
         assert "the budget is 5.0%" in page["header"]
+
+
+def test_a_stop_before_the_first_step_is_not_hidden_by_an_earlier_ending(data, exp):
+    spoil(data, "train", **{f"n{number}": too_much_text for number in range(20)})
+    run("train", "--data-dir", data, "--exp-dir", exp, code=1)
+    assert "20 infeasible" in report(data, exp, "--failed-stage", "train")["header"]
 
 
 def test_scores_from_before_a_killed_resume_are_out_of_date(prepared, exp):
