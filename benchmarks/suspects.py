@@ -58,6 +58,6 @@ def swapped_transcripts(folder: Path) -> Iterator[str]:
     yield (
         f"{corpus.name}, seed {seed}, {model[1]}: {len(places)} of {SWAPPED} swapped are among the {LISTED} "
         f"most suspect of {ranking.ranked}, the last in place {max(places, default=0)}; "
-        f"preparation had rejected {rejected}. {ranking.standing_out} stand out, {standing_out} of them swapped. "
-        f"Ranking: {cost}; training: {training.seconds:.0f} s"
+        f"the limits had kept {rejected} from training. {ranking.standing_out} stand out, {standing_out} of them "
+        f"swapped. Ranking: {cost}; training: {training.seconds:.0f} s"
     )

@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import pytest
@@ -60,11 +61,24 @@ def test_a_ranking_is_made_once_and_an_edited_list_is_kept(prepared, exp):
     assert listed(exp / "suspects.txt") == ["train-007"]
 
 
+def test_text_that_the_limits_rejected_is_ranked_too(data, exp):
+    longest = max(cuts(data).values(), key=lambda cut: cut.duration).id
+    spoil(data, "train", n3=saying("GO STOP " * 100), **{f"n{longest[-3:]}": saying("GO STOP " * 10)})
+    run("limits", "--data-dir", data, "--max-rejected", 1, "--min-duration", 0)
+    run("suspects", "--data-dir", data, "--exp-dir", exp)
+    first, second = read_ranking(exp).suspects[:2]
+    assert (first.id, first.misfit, first.rejected) == ("train-003", math.inf, "infeasible")
+    assert (second.id, second.rejected) == (longest, "too_many_tokens")
+    assert first.heard
+    run("report", "--data-dir", data, "--exp-dir", exp)
+    assert "already left out, as infeasible" in (exp / "report.html").read_text()
+
+
 def test_a_bad_cut_costs_only_its_own_rank(data, exp):
     spoil(data, "train", n1=features_gone, n2=two_supervisions, n3=saying("GO STOP " * 100))
     assert "Not ranked" in run("suspects", "--data-dir", data, "--exp-dir", exp).err
     ranking = read_ranking(exp)
-    assert (ranking.ranked, ranking.unranked) == (87, ["train-001", "train-002", "train-003"])
+    assert (ranking.ranked, ranking.unranked) == (88, ["train-001", "train-002"])
 
 
 @pytest.mark.parametrize("field", [{"features": "numpy"}, {"recording": "wav"}], ids=str)

@@ -1,14 +1,15 @@
 """The ranking on disk: `suspects.json` for the report, and a list that `--exclude` accepts. Imports no torch."""
 
 import itertools
+import math
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from recipe_guard.data.kaldi_table import read_entries
 from recipe_guard.errors import RecipeError
-from recipe_guard.files import file_digest, read_json, write_json, write_lines
+from recipe_guard.files import Json, file_digest, read_json, write_json, write_lines
 
 RANKING_FILE = "suspects.json"
 
@@ -16,23 +17,23 @@ RANKING_FILE = "suspects.json"
 @dataclass(frozen=True)
 class Suspect:
     id: str
-    misfit: float  # nats per token
-    seconds: float
+    misfit: float  # nats per token; infinite, and stored as null, if the text has no alignment to the audio
     source: str  # file:line
     text: str
     heard: str  # what the model recognises
+    rejected: str  # the ledger's code, if the limits have already left it out
 
 
 @dataclass(frozen=True)
 class Ranking:
     suspects: list[Suspect]  # the worst, worst first
     ranked: int
-    unranked: list[str]  # ids that gave no finite loss
+    unranked: list[str]  # ids of cuts that are unreadable or malformed
     median: float
     threshold: float  # a misfit above it stands out
     standing_out: int  # of all that were ranked
-    checkpoints: list[str]
-    fingerprint: str  # of all that the ranking depends on
+    checkpoints: list[str] = field(default_factory=list)
+    fingerprint: str = ""  # of all that the ranking depends on
     list_name: str = ""
     list_digest: str = ""
 
@@ -45,11 +46,16 @@ def read_ranking(exp_dir: Path) -> Ranking | None:
         numbers = {name: float(stored[name]) for name in ("median", "threshold")}
         counts = {name: int(stored[name]) for name in ("ranked", "standing_out")}
         names = {name: list(map(str, stored[name])) for name in ("unranked", "checkpoints")}
-        suspects = [Suspect(**row | {"misfit": float(row["misfit"])}) for row in stored["suspects"]]
+        suspects = list(map(_suspect, stored["suspects"]))
         stored |= {**numbers, **counts, **names, "suspects": suspects}
         return Ranking(**stored)
     except (KeyError, TypeError, ValueError) as error:
         raise RecipeError(f"{path} is not a ranking ({error!r}). Run `recipe-guard suspects` again.") from None
+
+
+def _suspect(row: Json) -> Suspect:
+    row["misfit"] = math.inf if row["misfit"] is None else float(row["misfit"])
+    return Suspect(**row)
 
 
 def earlier_ranking(exp_dir: Path) -> Ranking | None:
@@ -71,6 +77,8 @@ def write_ranking(exp_dir: Path, ranking: Ranking, excluded: Collection[str]) ->
 def _line(suspect: Suspect, ranking: Ranking) -> str:
     strength = "stands out" if suspect.misfit > ranking.threshold else "does not stand out"
     doubt = f"a model's suspicion, not a verdict: misfit {suspect.misfit:.2f} {strength}"
+    if suspect.rejected:
+        doubt += f", already left out as {suspect.rejected}"
     return " ".join(f"{suspect.id} {doubt} | {suspect.source} | text: {suspect.text} | heard: {suspect.heard}".split())
 
 

@@ -3,6 +3,8 @@
 import logging
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +38,8 @@ _FEWEST_LISTED, _SHARE_LISTED, _LARGEST_SHARE_LISTED = 30, 0.01, 0.1
 _DEVIATIONS = 9  # median absolute ones: six of a normal distribution's
 _LEAST_MARGIN = 1.0  # nats per token. Where a model fits nearly all well, the deviation is tiny
 _WORKERS_BESIDE_A_GPU = 4
+# The limits keep the grossest wrong transcripts out of training. They are ranked all the same, to be put right.
+_REJECTED_FOR_TEXT = ("infeasible", "too_many_tokens", "too_few_tokens")
 
 
 def rank_suspects(data: DataDir, exp_dir: Path, top: int | None, options: SearchOptions) -> Ranking:
@@ -53,38 +57,42 @@ def rank_suspects(data: DataDir, exp_dir: Path, top: int | None, options: Search
     names = [path.name for path in chosen.values()]
     log.info(f"Ranking the training transcripts under {', '.join(names)}.")
     panel, table = _Panel(data, exp_dir, list(chosen), options), CutTable.read(data.cuts("train"))
-    rejected = {row.id for row in read_ledger(data.ledger("train")) if row.status == "rejected"}
-    rows = [row for row, name in enumerate(table.ids) if name not in rejected]
-    misfits = panel.misfits(table, rows)
-    if unranked := [table.ids[row] for row in rows if table.ids[row] not in misfits]:
-        log.warning(
-            f"Not ranked, as unreadable or without a finite loss: {plural(len(unranked), 'utterance')}: {some(unranked)}."
-        )
-    if not misfits:
-        raise RecipeError(
-            f"No utterance of {data.cuts('train')} could be ranked. `recipe-guard check --deep` says why."
-        )
-
-    values = np.array(list(misfits.values()))
-    median = float(np.median(values))
-    threshold = median + max(_DEVIATIONS * float(np.median(abs(values - median))), _LEAST_MARGIN)
-    standing_out = int((values > threshold).sum())
-    ranked = sorted((row for row in rows if table.ids[row] in misfits), key=lambda row: -misfits[table.ids[row]])
-    worst = ranked[: top or _usual_count(len(ranked), standing_out)]
-    heard = panel.hear(table, worst)
-    suspects = [_suspect(table, row, misfits, heard) for row in worst]
-    ranking = Ranking(suspects, len(misfits), unranked, median, threshold, standing_out, names, fingerprint)
+    ranking = _rank(panel, table, _rejections(data), top)
+    ranking = replace(ranking, checkpoints=names, fingerprint=fingerprint)
     return write_ranking(exp_dir, ranking, Limits.load(data.limits).excluded)
+
+
+def _rejections(data: DataDir) -> dict[str, str]:
+    """The code of each rejected id, with "excluded" for any that the user asked to drop."""
+    rows = (row for row in read_ledger(data.ledger("train")) if row.status == "rejected")
+    return {row.id: "excluded" if row.requested else row.code for row in rows}
+
+
+def _rank(panel: "_Panel", table: CutTable, rejections: dict[str, str], top: int | None) -> Ranking:
+    rows = {name: row for row, name in enumerate(table.ids) if rejections.get(name, "") in ("", *_REJECTED_FOR_TEXT)}
+    misfits = panel.misfits(table, list(rows.values()))
+    if unranked := [name for name in rows if name not in misfits]:
+        log.warning(f"Not ranked, as unreadable or malformed: {plural(len(unranked), 'utterance')}: {some(unranked)}.")
+    values = np.array(list(misfits.values()))
+    if not (finite := values[np.isfinite(values)]).size:
+        raise RecipeError("No training utterance has a finite loss. `recipe-guard check --deep` on its cuts says why.")
+    median = float(np.median(finite))
+    threshold = median + max(_DEVIATIONS * float(np.median(abs(finite - median))), _LEAST_MARGIN)
+    standing_out = int((values > threshold).sum())
+
+    worst = sorted(misfits, key=lambda name: (-misfits[name], name))[: top or _usual_count(len(misfits), standing_out)]
+    heard = panel.hear(table, [rows[name] for name in worst])
+
+    def suspect(name: str) -> Suspect:
+        source, text = table.source(rows[name]), table.texts[rows[name]] or ""
+        return Suspect(name, misfits[name], source, text, heard.get(name, ""), rejections.get(name, ""))
+
+    return Ranking(list(map(suspect, worst)), len(misfits), unranked, median, threshold, standing_out)
 
 
 def _usual_count(ranked: int, standing_out: int) -> int:
     usual = min(max(_FEWEST_LISTED, _SHARE_LISTED * ranked), _LARGEST_SHARE_LISTED * ranked)
     return max(math.ceil(usual), standing_out)
-
-
-def _suspect(table: CutTable, row: int, misfits: dict[str, float], heard: dict[str, str]) -> Suspect:
-    name, text = table.ids[row], table.texts[row] or ""
-    return Suspect(name, misfits[name], table.seconds[row], table.source(row), text, heard.get(name, ""))
 
 
 class _Panel:
@@ -103,24 +111,27 @@ class _Panel:
         self._screen = Screen(heads, self._tokenizer.encode, len(self._tokenizer), BLANK_ID, usual_output_frames)
 
     def misfits(self, table: CutTable, rows: list[int]) -> dict[str, float]:
-        """By id, the mean over the epochs, where that is finite."""
+        """By id, the mean over the epochs. It is infinite where the text has no alignment to the audio."""
         workers = _WORKERS_BESIDE_A_GPU if self._device.type == "cuda" else 0
         with minding_workers():
-            pairs = (pair for batch in self._sound_batches(table, rows, workers) for pair in self._of_batch(batch))
-            return {name: value for name, value in progress(pairs, "Suspects", len(rows)) if math.isfinite(value)}
+            return dict(progress(self._each_misfit(self._read(table, rows, workers)), "Suspects", len(rows)))
 
     def hear(self, table: CutTable, rows: list[int]) -> dict[str, str]:
-        method, heard = "greedy_search" if self._backend else "ctc-greedy-search", {}
-        for batch in self._sound_batches(table, rows, workers=0):
+        method, heard = "greedy_search" if self._backend else "ctc-greedy-search", dict[str, str]()
+        for batch in self._read(table, rows, workers=0):
             features = [matrix[:end] for matrix, end in zip(batch["inputs"], batches.ends(batch), strict=True)]
-            for name, hypothesis in zip(batch["cut_ids"], self._listener.recognize(features, method), strict=True):
-                heard[name] = hypothesis.text
+            with suppress(RecipeError):  # features that are not finite, behind a text that has no alignment
+                found = self._listener.recognize(features, method)
+                heard |= {name: hypothesis.text for name, hypothesis in zip(batch["cut_ids"], found, strict=True)}
         return heard
 
-    def _sound_batches(self, table: CutTable, rows: list[int], workers: int) -> Iterator[Batch]:
-        for batch in read_batches(table, rows, self._options.batch_seconds, workers):
-            if "inputs" in batch and (sound := self._screen(batch)[0]):
-                yield sound
+    def _read(self, table: CutTable, rows: list[int], workers: int) -> Iterator[Batch]:
+        return (batch for batch in read_batches(table, rows, self._options.batch_seconds, workers) if "inputs" in batch)
+
+    def _each_misfit(self, loaded: Iterator[Batch]) -> Iterator[tuple[str, float]]:
+        for sound, faults in map(self._screen, loaded):
+            yield from ((fault.id, math.inf) for fault in faults if fault.code == "infeasible")
+            yield from (pair for pair in (self._of_batch(sound) if sound else ()) if math.isfinite(pair[1]))
 
     def _of_batch(self, batch: Batch) -> list[tuple[str, float]]:
         supervisions = batch["supervisions"]
