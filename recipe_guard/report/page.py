@@ -21,8 +21,8 @@ from recipe_guard.report.verdict import Verdict
 
 PAGE_FILE = "report.html"
 
-# Every list on the page has a longest length, every text too, and pictures and audio share a fixed room.
-_MEDIA_CHARACTERS = 5_000_000
+# Every list on the page has a longest length, every text too, and pictures and audio each have a fixed room.
+_PICTURE_CHARACTERS = _AUDIO_CHARACTERS = 3_000_000
 _LONGEST_TEXT = 600
 _SUSPECTS_SHOWN = 30
 _SCORES_IN_DETAIL = 12
@@ -30,8 +30,10 @@ _CODE = re.compile(r"`(recipe-guard [^`]+)`|((?<![^ (])--[a-z][a-z0-9-]+)")
 
 
 def write_page(facts: Facts, verdict: Verdict) -> Path:
-    room, batch_files = media.Room(_MEDIA_CHARACTERS), find_batches(facts.exp_dir)
-    batches = list(read_batches(batch_files, facts.events, room))
+    pictures, audio = media.Room(_PICTURE_CHARACTERS), media.Room(_AUDIO_CHARACTERS)
+    batch_files = find_batches(facts.exp_dir)
+    batches = list(read_batches(batch_files, facts.events, pictures))
+    clips = _clips(facts, batches, audio)
     page = _template().render(
         vars(facts),
         facts=facts,
@@ -39,8 +41,8 @@ def write_page(facts: Facts, verdict: Verdict) -> Path:
         plots=_plots(facts),
         batches=batches,
         batch_count=len(batch_files),
-        clips=_clips(facts, batches, room),
-        room=room,
+        clips=clips,
+        lacks_room=pictures.has_run_out or audio.has_run_out,
         suspects_shown=_SUSPECTS_SHOWN,
         scores_in_detail=_SCORES_IN_DETAIL,
         longest_clip=media.LONGEST_CLIP_SECONDS,

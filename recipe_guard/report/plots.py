@@ -51,7 +51,6 @@ _MARKS = {
     "skipped": ("D", _AMBER),
     "stopped": ("X", _RED),
 }
-_PLAIN = FuncFormatter(lambda value, _: f"{value / 1000:,g}k" if value >= 10_000 else f"{value:,g}")
 
 
 class _Plot:
@@ -65,7 +64,7 @@ class _Plot:
             yield axes
             figure.legend(loc="outside upper right", ncols=4)
             for axis in (axes.xaxis, axes.yaxis):
-                axis.set_major_formatter(_PLAIN)
+                axis.set_major_formatter(FuncFormatter(_plain))
                 axis.set_minor_formatter(NullFormatter())
             text = io.StringIO()
             figure.savefig(
@@ -85,9 +84,10 @@ def histogram(spread: Spread, x_label: str, limits: Sequence[Threshold]) -> Mark
     kept_counts, rejected_counts = (np.histogram(values, edges)[0] for values in (kept, rejected))
     with (plot := _Plot()).drawing(x_label, "utterances") as axes:
         axes.set(xscale="log", yscale="log", xlim=edges[[0, -1]], ylim=(0.5, 2 * (kept_counts + rejected_counts).max()))
-        axes.stairs(kept_counts, edges, fill=True, color=_BLUE, label="kept")
+        axes.stairs(kept_counts, edges, fill=True, color=_BLUE, alpha=0.7, label="kept")
         if rejected.size:
-            axes.stairs(rejected_counts, edges, fill=True, color=_RED, label="rejected")
+            # In outline: on this scale, the area of a few percent would look like most of the corpus.
+            axes.stairs(rejected_counts, edges, color=_RED, linewidth=1.5, label="rejected")
         for index, value in enumerate(lines):
             axes.axvline(value, color=_AMBER, linestyle="--", linewidth=1.3, label=None if index else "limit")
         axes.xaxis.set_major_locator(_log_ticks(edges[0], edges[-1]))
@@ -144,6 +144,10 @@ def memory_scan(history: Past) -> Markup | None:
             axes.plot(seconds[too_big], asked[too_big], "x", color=_RED, label="does not fit")
         axes.set(xlim=(0, None), ylim=(0, 1.15 * max(asked.max(), 1)))
     return plot.svg
+
+
+def _plain(value: float, _: int) -> str:
+    return f"{value / 1e6:g}M" if value >= 1e6 else f"{value / 1e3:g}k" if value >= 1e4 else f"{value:,g}"
 
 
 def _log_ticks(low: float, high: float) -> LogLocator:
