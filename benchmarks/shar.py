@@ -82,8 +82,9 @@ def streaming(folder: Path) -> Iterator[str]:
         ours, bare, sampled = results = [orjson.loads(cost.output) for cost in costs]
         assert [result[0] for result in results] == [count] * 3
         yield (
-            f"{count:,} cuts: ours {ours[1]:,.0f} cuts/s, {ours[2]:.1f} ms a batch ({ours[3]:.1f} in the second tenth "
-            f"of the epoch, {ours[4]:.1f} in the ninth), {costs[0].peak_mb:,.0f} MB; "
+            f"{count:,} cuts: ours {ours[1]:,.0f} cuts/s, {ours[2]:.1f} ms a batch, {costs[0].peak_mb:,.0f} MB; "
             f"bare lhotse iteration {bare[1]:,.0f} cuts/s, {costs[1].peak_mb:,.0f} MB; ours is {ours[1] / bare[1]:.2f} "
             f"of that; lhotse's bucketing sampler {sampled[1]:,.0f} cuts/s, {costs[2].peak_mb:,.0f} MB"
         )
+    # The first tenth also fills the buffer, and the last empties it.
+    yield f"{count:,} cuts: {ours[3]:.1f} ms a batch in the second tenth of the epoch, {ours[4]:.1f} ms in the ninth"

@@ -107,7 +107,7 @@ def test_cuts_are_shuffled_within_a_shard_unless_told_not_to(layouts):
     assert seen(*loaders(layouts / "one", **options, shuffle=False)) == EVERY_ID
     shuffled = seen(*loaders(layouts / "one", **options))
     assert shuffled != EVERY_ID
-    assert max(EVERY_ID.index(name) - place for place, name in enumerate(shuffled)) <= 8  # the buffer's size
+    assert max(EVERY_ID.index(name) - place for place, name in enumerate(shuffled)) <= 8 + 6  # the buffer and a batch
 
 
 def test_batches_keep_to_both_limits(layouts):

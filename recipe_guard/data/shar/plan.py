@@ -6,7 +6,7 @@ them, and a resumed run finds its place without reading what came before.
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,15 +58,26 @@ class Plan:
         """Places in the share: they pass through the shuffle buffer, and wait in their bucket until it is full."""
         batching, generator = self._batching, random.Random(f"{self._seed}-{rank}-{worker}")
         bucket_of = self._buckets_of(self.share(rank, worker))
-        count = len(bucket_of)
-        places = _through_a_buffer(count, batching.buffer_size, generator) if batching.shuffle else range(count)
         filling: dict[int, list[int]] = {}
-        for place in places:
-            bucket = int(bucket_of[place])
-            filling.setdefault(bucket, []).append(place)
-            if len(filling[bucket]) == batching.buckets.sizes[bucket]:
-                yield filling.pop(bucket)
-        yield from filling.values()
+
+        def fill(places: Iterable[int]) -> Iterator[list[int]]:
+            for place in places:
+                bucket = int(bucket_of[place])
+                filling.setdefault(bucket, []).append(place)
+                if len(filling[bucket]) == batching.buckets.sizes[bucket]:
+                    yield filling.pop(bucket)
+
+        if not batching.shuffle:
+            yield from fill(range(len(bucket_of)))
+            yield from filling.values()
+            return
+        # Not lhotse's `streaming_shuffle`, which leaves a third of a share that fits its buffer where it was.
+        buffer = list(range(min(batching.buffer_size, len(bucket_of))))
+        yield from fill(_displaced(buffer, range(len(buffer), len(bucket_of)), generator))
+        generator.shuffle(buffer)
+        last = [*fill(buffer), *filling.values()]
+        generator.shuffle(last)  # or every epoch would end on a run of half-empty batches
+        yield from last
 
     def count_before(self, step: int, rank: int, worker: int) -> int:
         """How many batches the worker has given by then."""
@@ -86,12 +97,9 @@ class Plan:
         return int(np.ceil(np.bincount(self._buckets_of(rows), minlength=len(sizes)) / sizes).sum())
 
 
-def _through_a_buffer(count: int, size: int, generator: random.Random) -> Iterator[int]:
-    """lhotse's `streaming_shuffle` would leave much of a share that is smaller than the buffer in order."""
-    buffer = list(range(min(size, count)))
-    for place in range(len(buffer), count):
-        slot = generator.randrange(size)
+def _displaced(buffer: list[int], arrivals: Iterable[int], generator: random.Random) -> Iterator[int]:
+    """Each arrival takes a random slot of the buffer, and pushes out what was there."""
+    for arrival in arrivals:
+        slot = generator.randrange(len(buffer))
         yield buffer[slot]
-        buffer[slot] = place
-    generator.shuffle(buffer)
-    yield from buffer
+        buffer[slot] = arrival
