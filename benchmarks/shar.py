@@ -44,13 +44,6 @@ def _ours(folder: str) -> Iterable[list[np.ndarray]]:
     )
 
 
-def _bare(folder: str) -> Iterable[list[np.ndarray]]:
-    """No checks, no shuffling and no batches."""
-    from lhotse import CutSet
-
-    return ([cut.load_features()] for cut in CutSet.from_shar(in_dir=folder))
-
-
 def _sampled(folder: str) -> Iterable[list[np.ndarray]]:
     """lhotse's own way to the same batches."""
     from lhotse import CutSet
@@ -75,16 +68,31 @@ def _time_an_epoch(reader: str, folder: str) -> None:
     print(orjson.dumps([cuts, cuts / seconds, 1000 * seconds / (len(times) - 1), tenths[1], tenths[-2]]).decode())
 
 
+def _race(folder: str) -> None:
+    """Ours and bare iteration, which neither checks, shuffles nor batches, by turns: so both meet the same noise."""
+    from lhotse import CutSet
+
+    import recipe_guard.data.shar.loader  # noqa: F401
+
+    bare_cuts, bare, began = iter(CutSet.from_shar(in_dir=folder)), 0.0, time.process_time()
+    for batch in _ours(folder):
+        bare -= time.process_time()
+        for _ in batch:
+            next(bare_cuts).load_features()
+        bare += time.process_time()
+    assert next(bare_cuts, None) is None
+    print(bare / (time.process_time() - began - bare))
+
+
 def streaming(folder: Path) -> Iterator[str]:
     for count in (CUTS, 10 * CUTS):
         call(_write, shar := folder / str(count), count)
-        costs = [call(_time_an_epoch, reader.__name__, shar) for reader in (_ours, _bare, _sampled)]
-        ours, bare, sampled = results = [orjson.loads(cost.output) for cost in costs]
-        assert [result[0] for result in results] == [count] * 3
-        yield (
-            f"{count:,} cuts: ours {ours[1]:,.0f} cuts/s, {ours[2]:.1f} ms a batch, {costs[0].peak_mb:,.0f} MB; "
-            f"bare lhotse iteration {bare[1]:,.0f} cuts/s, {costs[1].peak_mb:,.0f} MB; ours is {ours[1] / bare[1]:.2f} "
-            f"of that; lhotse's bucketing sampler {sampled[1]:,.0f} cuts/s, {costs[2].peak_mb:,.0f} MB"
-        )
-    # The first tenth also fills the buffer, and the last empties it.
-    yield f"{count:,} cuts: {ours[3]:.1f} ms a batch in the second tenth of the epoch, {ours[4]:.1f} ms in the ninth"
+        yield f"{count:,} cuts: ours has {float(call(_race, shar).output):.2f} of the rate of bare lhotse iteration"
+        for name, reader in {"ours": _ours, "lhotse's bucketing sampler": _sampled}.items():
+            cost = call(_time_an_epoch, reader.__name__, shar)
+            cuts, rate, per_batch, early, late = orjson.loads(cost.output)
+            assert cuts == count
+            # The first tenth also fills the buffer, and in the small corpus the whole second half empties it.
+            drift = f" ({early:.1f} in the second tenth of the epoch, {late:.1f} in the ninth)" * (count > CUTS)
+            speed = f"{rate:,.0f} cuts/s, {per_batch:.1f} ms a batch{drift}"
+            yield f"{count:,} cuts, {name}: {speed}, {cost.peak_mb:,.0f} MB"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,10 @@ from lhotse.utils import LOG_EPSILON, supervision_to_frames
 from torch.utils.data import DataLoader
 
 from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.fbank import fbank_of_audio
 from recipe_guard.data.layout import NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.data.shar.shards import read_entry
+from recipe_guard.data.shar.source import Origin
 from recipe_guard.errors import RecipeError, first_line
 from recipe_guard.feasibility import FRAME_SECONDS
 from recipe_guard.files import digest
@@ -46,6 +50,20 @@ def seed_everything(*parts: object) -> None:
 
 
 def load_features(cut: Any) -> torch.Tensor:
+    if origin := Origin.of({"custom": getattr(cut, "custom", None)}):  # a placeholder for a cut in the user's shards
+        setattr(cut, origin.field, read_entry(Path(origin.tar), origin.index))
+        return features_from_shard(cut)
+    return _stored_features(cut)
+
+
+def features_from_shard(cut: Any) -> torch.Tensor:
+    """Of a cut that has been given its data from a shard, which is features or else audio."""
+    if cut.has_features and isinstance(cut.features.storage_key, bytes):
+        return _stored_features(cut)
+    return torch.from_numpy(fbank_of_audio(cut.load_audio(), cut.sampling_rate))
+
+
+def _stored_features(cut: Any) -> torch.Tensor:
     features = torch.from_numpy(cut.load_features()).float()
     if features.dim() != 2 or features.size(1) != NUM_MEL_BINS:
         raise ValueError(f"the features are {tuple(features.shape)}, not (frames, {NUM_MEL_BINS})")

@@ -11,9 +11,8 @@ import torch
 
 from recipe_guard.data.buckets import Buckets
 from recipe_guard.data.cut_table import source_of, text_of
-from recipe_guard.data.fbank import fbank_of_audio
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.loader import Augmentation, NamedCut, load_batch, load_features, worker_options
+from recipe_guard.data.loader import Augmentation, NamedCut, features_from_shard, load_batch, worker_options
 from recipe_guard.data.shar.catalog import Catalog
 from recipe_guard.data.shar.index import Index
 from recipe_guard.data.shar.loader import SharLoader
@@ -71,7 +70,7 @@ class SharFeed:
         chosen = np.add.outer(np.searchsorted(rows, starts), np.arange(count // len(starts)))
         for cut in catalog.read(rows[np.unique(chosen[chosen < len(rows)])]):
             with suppress(Exception):  # the guards will report it
-                samples.append(_features_of(cut))
+                samples.append(features_from_shard(cut))
         return samples
 
     def count_batches(self, buckets: Buckets) -> int:
@@ -101,7 +100,7 @@ class SharFeed:
     def _collate(self, cuts: list[Any], number: int) -> Batch:
         named = [_named(cut) for cut in cuts]
         augment = self._augmentation and self._augmentation.seeded_for(number, [cut.id for cut in named])
-        return load_batch(named, augment, self._loading.guarded, _features_of)
+        return load_batch(named, augment, self._loading.guarded, features_from_shard)
 
 
 class _Transcripts:
@@ -123,9 +122,3 @@ def _name_of(cut: Json) -> str:
 def _named(cut: Any) -> NamedCut:
     own = cut.supervisions[0] if len(cut.supervisions) == 1 else cut
     return NamedCut(own.id, cut.duration, (own.custom or {}).get("source", cut.shard_origin), lambda: cut)
-
-
-def _features_of(cut: Any) -> torch.Tensor:
-    if cut.has_features and isinstance(cut.features.storage_key, bytes):  # they came out of the shard
-        return load_features(cut)
-    return torch.from_numpy(fbank_of_audio(cut.load_audio(), cut.sampling_rate))

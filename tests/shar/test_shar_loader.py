@@ -260,6 +260,15 @@ def test_shards_that_do_not_pair_up_are_refused(shar, change, message):
         loaders(shar)
 
 
+def test_ids_that_tar_headers_cannot_tell_apart_are_compared_in_full(tmp_path):
+    cuts = [cut.with_id(name) for cut, name in zip(tones(tmp_path, 4), "一二三四", strict=True)]
+    shar = write_shar(tmp_path / "shar", cuts, [2, 2], recording="wav")
+    assert sorted(seen(*loaders(shar))) == sorted("一二三四")
+    swap(shar / "recording.000000.tar", shar / "recording.000001.tar")
+    with pytest.raises(RecipeError, match="entry 1 is 三, but cut 1 is 一"):
+        loaders(shar)
+
+
 def test_lists_of_files_are_paired_by_number_whatever_their_order(shar):
     for path in list(shar.iterdir()):  # from 5 on, and unpadded, so that 10 sorts before 5
         field, number, suffix = path.name.split(".", 2)

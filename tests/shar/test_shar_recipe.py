@@ -15,6 +15,9 @@ from lhotse import CutSet, Fbank, FbankConfig
 from lhotse.utils import fastcopy
 from shards import ids_in, swap, truncate, write_shar
 
+from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.foreign_cuts import build_cut
+from recipe_guard.data.loader import load_features
 from recipe_guard.files import read_jsonl, write_jsonl
 
 QUICK = ("--shar", "true", "--num-epochs", 1, "--max-duration", 8, "--tensorboard", "false")
@@ -186,6 +189,11 @@ def test_lhotses_shards_are_trained_on_where_they_lie(prepared, tmp_path, field)
     log, names = train(data, tmp_path / "exp", "--num-workers", 2, "--max-rejected", 1)
     assert sorted(names) == [name for name, row in ledger(data).items() if row["status"] != "rejected"]
     assert f"Trained on {len(names)} utterances" in log
+    assert "Not ranked" not in run("suspects", cwd=tmp_path).err
+    table, originals = CutTable.read(data / "fbank/cuts_train.jsonl.gz"), cuts(prepared)
+    for row in (60, 10, 55):  # out of their order, as `suspects` reads them
+        expected = originals[table.ids[row]].load_features()
+        np.testing.assert_allclose(load_features(build_cut(table.cut(row))), expected, atol=0.1)
     assert contents(source) == before
     assert "Pass --shar true" in run("train", "--data-dir", data, "--exp-dir", tmp_path / "plain", code=2).err
 

@@ -1,14 +1,18 @@
 """Finding the files of a Shar corpus, pairing them by number, and reading one shard."""
 
+import functools
+import io
 import os
 import re
+from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from recipe_guard.console import some
+from recipe_guard.data.shar import tar_headers
 from recipe_guard.errors import RecipeError, first_line
 
 PathLike = str | os.PathLike[str]
@@ -54,6 +58,25 @@ class Shard:
                     cause = "it ends too soon" if isinstance(error, StopIteration) else first_line(error)
                     damage = Damage(f"reading {' and '.join(map(str, self.fields.values() or [self.cuts]))}, {cause}")
             yield damage or cut
+
+
+def read_entry(tar: Path, index: int) -> Any:
+    """One cut's `Features` or `Recording`, with its data, for a tool that wants cuts out of their order."""
+    from lhotse.shar.readers import TarIterator
+
+    if tar.suffix != ".tar":
+        raise ValueError(f"{tar} is compressed, so it can only be read from its front")
+    offsets = _entry_offsets(tar)
+    with tar.open("rb") as file:
+        file.seek(offsets[index])
+        entry = io.BytesIO(file.read(offsets[index + 1] - offsets[index]))
+    return next(iter(TarIterator(entry)))[0]
+
+
+@functools.cache
+def _entry_offsets(tar: Path) -> Sequence[int]:
+    """An entry is two members: the data, and its description."""
+    return array("q", [0, *(member.end for member in tar_headers.members(tar))][::2])
 
 
 def is_shar(folder: Path) -> bool:

@@ -2,7 +2,6 @@
 
 import gzip
 import itertools
-import os
 import tarfile
 import zlib
 from contextlib import suppress
@@ -12,14 +11,11 @@ from pathlib import Path
 import orjson
 
 from recipe_guard.console import plural
+from recipe_guard.data.shar import tar_headers
 from recipe_guard.data.shar.shards import Damage, Shard
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import Json, numbered_lines
 
-_END_OF_TAR = bytes(tarfile.BLOCKSIZE)
-_TAIL_BYTES = 3 * tarfile.RECORDSIZE  # holds the last header, its few lines of JSON, and the padding
-_NAME_BYTES = slice(0, tarfile.LENGTH_NAME)
-_MAGIC_BYTES = slice(257, 262)
 _BROKEN_TAR = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
 
 
@@ -42,7 +38,7 @@ def survey(shard: Shard, count_entries: bool) -> Survey:
         result.damage = Damage(f"{shard.cuts} breaks off after {plural(len(cuts), 'cut')}")
         result.unlisted = _beyond(shard, len(cuts))
     for path in shard.fields.values():
-        if is_whole and not count_entries and _ends_match(path, ids):
+        if is_whole and _looks_right(path, ids, count_entries):
             continue
         names, has_ended = _tar_names(path) if ".tar" in path.suffixes else _jsonl_names(path)
         for number, (name, cut_id) in enumerate(zip(names, ids, strict=False), start=1):
@@ -95,32 +91,25 @@ def _tar_names(path: Path) -> tuple[list[str], bool]:
             while member := tar.next():
                 members.append(member.name)
             tar.fileobj.seek(tar.offset)  # tarfile also stops, silently, at a header that it cannot read
-            has_ended = tar.fileobj.read(tarfile.BLOCKSIZE) == _END_OF_TAR
+            has_ended = tar.fileobj.read(tarfile.BLOCKSIZE) == tar_headers.END_OF_TAR
     except _BROKEN_TAR:
         members, has_ended = members[:-1], False
     return [_cut_id(name) for name in members[1::2]], has_ended
 
 
-def _ends_match(path: Path, ids: list[str]) -> bool:
-    """Two small reads, where listing a tar takes two for each cut."""
-    if path.suffix != ".tar" or not ids:
+def _looks_right(path: Path, ids: list[str], count_entries: bool) -> bool:
+    """A quick look at a tar's headers. If it finds anything amiss, `_tar_names` finds out what."""
+
+    def describes(name: bytes | None, cut_id: str) -> bool:
+        return any(name == tar_headers.short_name(f"{cut_id}.{suffix}") for suffix in ("json", "nometa"))
+
+    if path.suffix != ".tar" or not ids or not describes(tar_headers.last_name(path), ids[-1]):
         return False
-    with path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-        tail = file.read()
-    blocks = [tail[start : start + tarfile.BLOCKSIZE] for start in range(0, len(tail), tarfile.BLOCKSIZE)]
-    headers = [block for block in blocks if block[_MAGIC_BYTES] == b"ustar"]
-    if not headers or blocks[-2:] != [_END_OF_TAR] * 2:
-        return False
-    try:
-        with tarfile.open(path) as tar:
-            first_name = member.name if (member := tar.next()) else ""
-    except _BROKEN_TAR:
-        return False
-    # A header holds only so much of a name, and only in ASCII.
-    last_name = headers[-1][_NAME_BYTES].rstrip(b"\0")
-    last_names = [f"{ids[-1]}.{suffix}".encode("ascii", "replace")[_NAME_BYTES] for suffix in ("json", "nometa")]
-    return _cut_id(first_name) == ids[0] and last_name in last_names
+    if count_entries and any(tar_headers.short_name(cut_id) != cut_id.encode() for cut_id in ids):
+        return False  # the headers alone might not tell such ids apart
+    descriptions = itertools.islice(tar_headers.members(path), 1, None if count_entries else 2, 2)
+    names = [member.short_name for member in descriptions]
+    return len(names) == (len(ids) if count_entries else 1) and all(map(describes, names, ids))
 
 
 def _beyond(shard: Shard, listed: int) -> dict[str, float]:
