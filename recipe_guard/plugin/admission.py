@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,23 @@ from recipe_guard.plugin.manifests import Manifest, Predicate, goes_by_length, s
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class _Repeats:
+    positions: set[int] | None  # known after one whole pass, so that later ones need not hold every id
+
+    def marked(self, cuts: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+        if self.positions is not None:
+            yield from ((cut, position in self.positions) for position, cut in enumerate(cuts))
+            return
+        seen, positions = set(), set()
+        for position, cut in enumerate(cuts):
+            if hash(cut.id) in seen:
+                positions.add(position)
+            seen.add(hash(cut.id))
+            yield cut, position in positions
+        self.positions = positions
+
+
 class Admission:
     """Manifests are lazy, and read many times over. So this only takes notes, which `take_faults` hands on."""
 
@@ -28,9 +46,10 @@ class Admission:
         self._books, self._limits = books, Limits.load(limits) if limits else None
         self._faults: dict[str, Fault] = {}
 
-    def read(self, method: str, cuts: CutSet) -> CutSet:
+    def read(self, name: str, cuts: CutSet) -> CutSet:
         # Only within a file is a repeated id a fault: a script may repeat a set to give it weight.
-        sound = CutSet(Manifest(cuts, functools.partial(self._sound, is_one_file=hasattr(cuts.data, "path"))))
+        repeats = _Repeats(positions=None if hasattr(cuts.data, "path") else set())
+        sound = CutSet(Manifest(cuts, functools.partial(self._sound, repeats=repeats)))
         return sound if cuts.is_lazy else sound.to_eager()
 
     def counted(self, predicate: Predicate) -> Predicate:
@@ -55,10 +74,9 @@ class Admission:
         faults, self._faults = self._faults, {}
         return list(faults.values())
 
-    def _sound(self, cuts: Iterable[Any], is_one_file: bool) -> Iterator[Any]:
-        seen: set[int] = set()  # hashes, which take less room than the ids
-        for cut in cuts:
-            if is_one_file and hash(cut.id) in seen:
+    def _sound(self, cuts: Iterable[Any], repeats: _Repeats) -> Iterator[Any]:
+        for cut, is_repeat in repeats.marked(cuts):
+            if is_repeat:
                 self._note(cut, "repeated_id", "repeats the id of an earlier cut. Rename or remove it.")
             elif len(cut.supervisions) != 1:
                 self._note(cut, *pairing_fault(len(cut.supervisions)))
@@ -66,8 +84,6 @@ class Admission:
                 self._note(cut, *NO_TRANSCRIPT)
             elif self._is_within_limits(cut):
                 yield cut
-            if is_one_file:
-                seen.add(hash(cut.id))
 
     def _is_within_limits(self, cut: Any) -> bool:
         if not self._limits:

@@ -11,6 +11,7 @@ from recipe_guard.guards import batch as batches
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.failures import describe, is_fatal, release_memory
 from recipe_guard.plugin.held_out import HeldOut
+from recipe_guard.plugin.loaders import for_a_script
 from recipe_guard.plugin.script import Arguments
 
 _SILENCE = math.log(1e-10)  # as lhotse pads features
@@ -39,8 +40,7 @@ class DecodeBatches:
         batch = arguments["batch"]
         count = batches.size(batch)
         try:
-            # A copy, since scripts change the lengths in place.
-            found = decode_one_batch(**arguments | {"batch": _copy(batch)})
+            found = decode_one_batch(**arguments | {"batch": for_a_script(batch)})
             self.has_worked = True
             return found
         except Exception as error:
@@ -83,8 +83,3 @@ class DecodeBatches:
         }
         more_frames = max(max(batches.ends(batch)) - batch["inputs"].size(1), 0)
         return batch | {"inputs": torch.nn.functional.pad(batch["inputs"], (0, 0, 0, more_frames), value=_SILENCE)}
-
-
-def _copy(batch: Batch) -> Batch:
-    columns = batch["supervisions"].items()
-    return batch | {"supervisions": {name: v.clone() if isinstance(v, torch.Tensor) else v for name, v in columns}}

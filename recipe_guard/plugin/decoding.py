@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _SHORTEST_IF_UNKNOWN = 16  # frames: enough for 8x subsampling
 _FAILURES_SHOWN = 10
 
+Texts = dict[str, str]  # by id
 Row = Sequence[Any]  # (id, reference, hypothesis, ...), or in old scripts (reference, hypothesis)
 
 
@@ -38,7 +39,9 @@ class Decoding:
         self._params: dict[str, Any] = {}
         self._of_loader: dict[int, HeldOut | None] = {}
         self._current: HeldOut | None = None
+        self._its_name = ""  # the script's, for that set
         self._batches: DecodeBatches | None = None
+        self._post_processing = script.get("post_processing")
         self._complaints: list[str] = []
         self._sets_scored = 0
 
@@ -82,6 +85,7 @@ class Decoding:
         return loader
 
     def _decode_dataset(self, decode_dataset: Callable[..., Any], arguments: Arguments) -> Any:
+        self._its_name = ""
         if "cuts" in arguments:  # a streaming script, which needs no loader
             self._current, self._batches = self._sets.behind(arguments["cuts"]), None
         elif id(arguments.get("dl")) in self._of_loader:
@@ -120,8 +124,10 @@ class Decoding:
     def _save(self, save: Callable[..., Any], arguments: Arguments) -> Any:
         if not self._current:
             return None
-        is_renamed = self._current.is_own and "test_set_name" in arguments
-        return save(**arguments | ({"test_set_name": self._current.name} if is_renamed else {}))
+        if self._current.is_own and (name := arguments.get("test_set_name")):
+            self._its_name = self._its_name or name  # later ones, if they differ, are of parts: test-zh, test-en
+            arguments = arguments | {"test_set_name": name.replace(self._its_name, self._current.name, 1)}
+        return save(**arguments)
 
     def _shortest(self, arguments: Arguments) -> int:
         model = arguments.get("model")
@@ -138,7 +144,7 @@ class Decoding:
         references = held_out.texts | {name: ref for name, ref, _ in named if name in held_out.texts}
         for name in references.keys() - hypotheses.keys():
             held_out.lose(name, "the script returned no result for it")
-        scored = scoring.align(references, hypotheses, held_out.speakers)
+        scored = scoring.align(*self._as_the_recipe_scores(references, hypotheses), held_out.speakers)
         result: Json = scoring.score(scored) | {
             "why_missing": held_out.why_missing,
             "wider_beam": [],
@@ -161,6 +167,17 @@ class Decoding:
                 f"{held_out.name}: only {result['decoded']} of {result['expected']} were decoded. The rest count as "
                 "deletions. Pass --allow-missing true to accept that."
             )
+
+    def _as_the_recipe_scores(self, references: Texts, hypotheses: Texts) -> tuple[Texts, Texts]:
+        """GigaSpeech's recipes, for one, take fillers and punctuation out of both."""
+        if not self._post_processing:
+            return references, hypotheses
+        rows = [(name, text.split(), hypotheses.get(name, "").split()) for name, text in references.items()]
+        processed = [(name, _text(ref), _text(hyp)) for name, ref, hyp in self._post_processing(rows)]
+        return (
+            references | {name: ref for name, ref, _ in processed},
+            hypotheses | {name: hyp for name, _, hyp in processed if name in hypotheses},
+        )
 
     def _checkpoints(self) -> list[str]:
         step, last, count = (self._params.get(name) for name in ("iter", "epoch", "avg"))

@@ -40,10 +40,10 @@ class HeldOutSets:
         self._known: list[HeldOut] = []
         self._just_read: list[HeldOut] = []
 
-    def read(self, method: str, cuts: CutSet) -> CutSet:
+    def read(self, name: str, cuts: CutSet) -> CutSet:
         path = getattr(cuts.data, "path", None)
         is_own = path in self._own_paths
-        held_out = _of_own_manifest(Path(str(path))) if is_own else HeldOut(_name_of(method))
+        held_out = _of_own_manifest(Path(str(path))) if is_own else HeldOut(name.replace("_", "-").replace("/", "-"))
         self._known.append(held_out)
         usable = CutSet(Manifest(cuts, lambda each: self._usable(each, held_out)))
         return usable if cuts.is_lazy else usable.to_eager()
@@ -88,10 +88,6 @@ class HeldOutSets:
 
 def _one_for_each_supervision(cut: Any) -> Iterable[Any]:
     return cut.trim_to_supervisions(keep_overlapping=False) if len(cut.supervisions) > 1 else [cut]
-
-
-def _name_of(method: str) -> str:
-    return method.removesuffix("_cuts").replace("_", "-")
 
 
 def _of_own_manifest(path: Path) -> HeldOut:

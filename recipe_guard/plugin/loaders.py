@@ -2,10 +2,11 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from recipe_guard.budget import Amount
 from recipe_guard.console import plural
@@ -37,6 +38,14 @@ class ScriptDataset(GuardedDataset):
         return batch
 
 
+def for_a_script(batch: Batch) -> Batch:
+    """Scripts change lengths in place, and a batch may have to be run again."""
+    columns = batch["supervisions"].items()
+    return batch | {
+        "supervisions": {name: each.clone() if isinstance(each, Tensor) else each for name, each in columns}
+    }
+
+
 def guard_dataset(loader: Any) -> None:
     holder = holder_of(loader)
     vars(holder)["dataset"] = ScriptDataset(holder.dataset)  # a DataLoader refuses the assignment
@@ -59,15 +68,17 @@ def refuse_concatenation(args: Any) -> None:
 
 
 class TrainingLoaders:
-    def __init__(self, books: Books, admission: Admission, has_own_data: bool) -> None:
-        self._books, self._admission, self._has_own_data = books, admission, has_own_data
+    def __init__(self, books: Books, admission: Admission, own_splits: Collection[str]) -> None:
+        self._books, self._admission, self._own_splits = books, admission, own_splits
+        self.spare: list[Any] = []  # dev loaders that own data leaves empty
         self.rehearsals: dict[str, list[Rehearsal]] = {"train": [], "dev": []}
 
     def build(self, method: str, build: Callable[..., Any], arguments: Arguments) -> Any:
         split, args = "train" if method.startswith("train") else "dev", getattr(arguments["self"], "args", None)
         refuse_concatenation(args)
-        if split == "train" and self._has_own_data:
-            _do_without_musan(args)
+        if split in self._own_splits and self.rehearsals[split]:
+            return self._second_loader(split, build, arguments)
+        log.info(f"{split}: reading the cuts once, for a dry run of the sampler.")
         from_the_start = {name: None if name == "sampler_state_dict" else value for name, value in arguments.items()}
         trial = partial(rehearse, partial(build, **from_the_start))
         if rehearsal := trial():
@@ -81,6 +92,12 @@ class TrainingLoaders:
             guard_dataset(loader)
         self._admission.take_faults()  # the same ones again
         return loader
+
+    def _second_loader(self, split: str, build: Callable[..., Any], arguments: Arguments) -> Any:
+        if split == "train":
+            raise UsageError("This recipe trains on two corpora at once, so --train-cuts cannot stand in for its data.")
+        self.spare.append(build(**arguments))
+        return self.spare[-1]
 
     def _account_for(self, split: str, offered: Amount) -> None:
         record, faults = self._books.record, self._admission.take_faults()
@@ -120,11 +137,3 @@ def _next_remedy(args: Any) -> dict[str, Any]:
     if getattr(args, "num_buckets", 0) > 2 and getattr(args, "bucketing_sampler", True):
         return {"num_buckets": max(args.num_buckets // 2, 2)}
     return {"drop_last": False} if getattr(args, "drop_last", False) else {}
-
-
-def _do_without_musan(args: Any) -> None:
-    if getattr(args, "enable_musan", False):
-        manifest = Path(getattr(args, "manifest_dir", ""), "musan_cuts.jsonl.gz")
-        if not manifest.exists():
-            log.info(f"MUSAN is off, because there is no {manifest}.")
-            args.enable_musan = False

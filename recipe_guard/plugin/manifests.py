@@ -1,6 +1,7 @@
 """Getting between a script and its manifests, which all come from methods named `*_cuts`."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -66,7 +67,7 @@ def source_of(cut: Any) -> str:
 
 
 def intercept(script: Script, own: Mapping[str, Sequence[Path]], read: Callable[[str, CutSet], CutSet]) -> bool:
-    """Have each `*_cuts` method return `read(its name, its cuts)`. Returns whether there are any.
+    """Have each `*_cuts` method return `read(a name, its cuts)`. Returns whether there are any.
 
     `own` has the user's manifests for some splits. The first method of a split to be called gets them, and any other
     gets no cuts, so that they are used once where the script expects two sets.
@@ -77,13 +78,15 @@ def intercept(script: Script, own: Mapping[str, Sequence[Path]], read: Callable[
         @functools.wraps(method)
         def cuts_method(*args: Any, **kwargs: Any) -> Any:
             if (paths := own.get(split_of(name))) is None:
-                return _each(_own_cuts(method, *args, **kwargs), functools.partial(read, name))
+                return _each(_own_cuts(method, *args, **kwargs), name.removesuffix("_cuts"), read)
             parts = [read(name, _open(path)) for path in paths if takers.setdefault(paths, name) == name]
+            if "dict" in str(inspect.signature(method).return_annotation).lower():
+                return {f"set-{number}": part for number, part in enumerate(parts, start=1)}
             return parts[0] if len(parts) == 1 else CutSet(LazyIteratorChain(*(part.data for part in parts)))
 
         return cuts_method
 
-    methods = [(owner, name) for owner, name in script.methods("_cuts") if "musan" not in name]
+    methods = [(owner, name) for owner, name in script.methods("_cuts") if _gives_speech(vars(owner)[name])]
     for owner, name in methods:
         setattr(owner, name, substitute(name, vars(owner)[name]))
     if not methods and any(own.values()):
@@ -119,6 +122,11 @@ def allow_few_cuts() -> None:
     dynamic_bucketing.estimate_duration_buckets = bounds
 
 
+def _gives_speech(method: Callable[..., Any]) -> bool:
+    """As `remove_short_cuts(self, cut)` and `musan_cuts(self)` do not."""
+    return "musan" not in method.__name__ and {"c", "cut"}.isdisjoint(inspect.signature(method).parameters)
+
+
 def _own_cuts(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return method(*args, **kwargs)
@@ -135,9 +143,9 @@ def _open(path: Path) -> CutSet:
     return CutSet.from_jsonl_lazy(path)
 
 
-def _each(found: Any, read: Callable[[CutSet], CutSet]) -> Any:
-    if isinstance(found, CutSet):
-        return read(found)
+def _each(found: Any, name: str, read: Callable[[str, CutSet], CutSet]) -> Any:
     if isinstance(found, dict):
-        return {name: _each(value, read) for name, value in found.items()}
-    return type(found)(_each(value, read) for value in found) if isinstance(found, list | tuple) else found
+        return {key: _each(value, str(key), read) for key, value in found.items()}
+    if isinstance(found, list | tuple):
+        return type(found)(_each(value, f"{name}-{number}", read) for number, value in enumerate(found, start=1))
+    return read(name, found) if isinstance(found, CutSet) else found

@@ -16,6 +16,7 @@ from recipe_guard.plugin.script import parse
 _BATCHES_IN_AN_EPOCH = 50  # at the least, when the batch size is ours to choose
 _SMALLEST_MAX_DURATION, _USUAL_MAX_DURATION = 10, 200
 _CHOSEN_AT_DECODING = ("--chunk-size", "--left-context-frames")  # a causal model trains on a list of each
+_PLAIN_SEARCHES = (("greedy_search",), ("ctc-greedy-search", "ctc-decoding"))
 _TRAINED_IN = ("--context-size", "--num-decoder-layers")  # model flags that scripts declare apart from the rest
 
 
@@ -24,17 +25,21 @@ class Recipe:
 
     def __init__(self, folder: Path, data: DataDir, exp_dir: Path) -> None:
         self._folder, self._data, self._exp_dir = folder, data, exp_dir
-        self._train_script = self._script("train.py")
+        self._train_script = folder / "train.py"
+        if not self._train_script.is_file():
+            raise UsageError(f"{folder} has no train.py. Name a folder such as egs/librispeech/ASR/zipformer.")
 
     def training(self, settings: Mapping[str, Any], flags: Sequence[str]) -> list[str]:
         """`settings` are run.sh's, by icefall's flag. The user's `flags` come last, and so win."""
         data = self._data
         if "dev" not in data.splits():
             raise UsageError(f"icefall's recipes need a dev set, and {data.root} has none. Name one with --dev.")
-        self._claim_exp_dir()
         known = self._flags_of(self._train_script)
+        if "--exp-dir" not in known or known.isdisjoint(("--bpe-model", "--lang-dir")):
+            raise UsageError(f"{self._train_script} takes no --exp-dir or no BPE model, so only `exec` can run it.")
         if unknown := [flag for flag, value in settings.items() if value is True and flag not in known]:
             raise UsageError(f"{self._train_script} has no {unknown[0]}.")
+        self._claim_exp_dir()
         train_cuts = [data.prepared(data.cuts("train")), *filter(Path.exists, [data.perturbed_cuts])]
         ours = {"--train-cuts": train_cuts, "--dev-cuts": data.cuts("dev"), "--limits": data.prepared(data.limits)}
         its = self._places() | {"--max-duration": self._max_duration()} | self._resumption(known)
@@ -51,8 +56,8 @@ class Recipe:
         trained = _load(self._exp_dir / f"epoch-{epoch}.pt")
         self._check_tokenizer()
         for method in methods or self._default_methods(trained):
-            has_own_script = method.startswith("ctc") and (self._folder / "ctc_decode.py").is_file()
-            script = self._script("ctc_decode.py" if has_own_script else "decode.py")
+            if not (script := self._script_for(method)):
+                raise UsageError(f"Neither decode.py nor ctc_decode.py of {self._folder} has the method {method}.")
             its = self._places() | self._model_flags(trained) | {"--avg": 1, "--use-averaged-model": False}
             its |= {"--decoding-method": method, "--method": method, "--max-duration": self._max_duration()}
             its |= {flag: value for flag, value in settings.items() if value is not None} | {"--epoch": epoch}
@@ -61,11 +66,6 @@ class Recipe:
                 known |= _declared_flags(self._train_script, "add_model_arguments")
             ours = {"--test-cuts": self._data.prepared(self._data.cuts(split))}
             yield [*_spell(ours), str(script), *_spell(its, known), *flags]
-
-    def _script(self, name: str) -> Path:
-        if not (script := self._folder / name).is_file():
-            raise UsageError(f"{self._folder} has no {name}. Name a folder such as egs/librispeech/ASR/zipformer.")
-        return script
 
     def _flags_of(self, script: Path) -> set[str]:
         files = [script, *script.resolve().parent.glob("*data*module*.py")]
@@ -105,12 +105,18 @@ class Recipe:
                 f"{self._exp_dir} was trained with another tokenizer than {prepared}. Use a new --exp-dir."
             )
 
+    def _script_for(self, method: str) -> Path | None:
+        scripts = [self._folder / name for name in ("decode.py", "ctc_decode.py")]
+        scripts = scripts[::-1] if method.startswith("ctc") else scripts
+        return next((script for script in scripts if script.is_file() and _mentions(script, f'"{method}"')), None)
+
     def _default_methods(self, trained: Mapping[str, Any]) -> list[str]:
-        """The greedy search of each head, which needs neither a lexicon nor a language model."""
-        if not _mentions(self._script("decode.py"), "greedy_search"):
-            return ["ctc-decoding"]
-        heads = {"greedy_search": trained.get("use_transducer", True), "ctc-greedy-search": trained.get("use_ctc")}
-        return [method for method, has_head in heads.items() if has_head]
+        """For each head, the plainest search that the recipe has. None needs a lexicon or a language model."""
+        transducer, ctc = (next(filter(self._script_for, searches), None) for searches in _PLAIN_SEARCHES)
+        has_head = {transducer: trained.get("use_transducer", True), ctc: trained.get("use_ctc", not transducer)}
+        if not (methods := [method for method, is_there in has_head.items() if method and is_there]):
+            raise UsageError(f"{self._folder} has no plain search for this model. Name one with --decoding-method.")
+        return methods
 
     def _model_flags(self, trained: Mapping[str, Any]) -> dict[str, Any]:
         """An icefall checkpoint holds every flag that it was trained with."""

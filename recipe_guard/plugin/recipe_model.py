@@ -69,7 +69,10 @@ class LossSource:
 def measure_subsampling(model: nn.Module, feature_dim: int) -> OutputFrames | None:
     for encoder in _encoders(unwrapped(model)):
         try:
-            return OutputFrames(model, encoder, feature_dim)
+            measured = OutputFrames(model, encoder, feature_dim)
+            # A model that takes (B, F, T) works by chance at one length.
+            if measured(2 * measured.shortest + 100):
+                return measured
         except Exception as error:  # this model is not called that way
             if is_fatal(error) or is_out_of_memory(error):
                 raise

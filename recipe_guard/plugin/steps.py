@@ -16,7 +16,7 @@ from recipe_guard.guards.model_state import device_of, same_random_streams
 from recipe_guard.guards.results import Result
 from recipe_guard.guards.screen import Screen
 from recipe_guard.plugin.books import Books
-from recipe_guard.plugin.loaders import ScriptDataset
+from recipe_guard.plugin.loaders import ScriptDataset, for_a_script
 from recipe_guard.plugin.memory_scan import scan_memory
 from recipe_guard.plugin.proxy_loss import gradients_set_aside, one_gradient, proxy_loss
 from recipe_guard.plugin.recipe_model import LossSource, measure_subsampling
@@ -38,6 +38,7 @@ class Steps:
         self.source = LossSource(self._compute_loss)
         self.examiner: Examiner | None = None
         self.on_result: Callable[[bool, Result], None] = lambda is_training, result: None
+        self.is_computing_loss = self.has_hidden_a_loss = False
         self._arguments: Arguments = {}  # of the call under way
         self._returned: Any = (None, (script.get("MetricsTracker") or dict)())  # by the last call, less its loss
         self._optimizer: Any = None
@@ -64,17 +65,26 @@ class Steps:
             self.on_result(arguments["is_training"], result)
         return self._as_the_script_returns(loss, result)
 
+    def nothing_measured(self) -> dict[str, float]:
+        """The script's kind of `info`, with its usual keys, which every rank needs for the script to sum them."""
+        usual = self._returned[1] if self._returned and isinstance(self._returned[1], dict) else {}
+        info = type(usual)()
+        for name in (*usual, "loss", "frames"):
+            info[name] = _NEXT_TO_NOTHING if name in ("frames", "utterances") else 0.0
+        return info
+
     def _begin(self, model: torch.nn.Module) -> Examiner:
         books, params = self._books, self._books.params
         headroom = limit_memory(device_of(model), self._memory_limit)
-        output_frames = measure_subsampling(model, params.get("feature_dim", 80))
-        if not output_frames:
+        may_probe = not params.get("print_diagnostics")  # its hooks would count what we feed the model
+        output_frames = measure_subsampling(model, params.get("feature_dim", 80)) if may_probe else None
+        if may_probe and not output_frames:
             log.warning("The model's subsampling could not be measured. Only its failures will show a short clip.")
         tokenize, heads = self.source.tokenize(self._arguments), self.source.heads(model, params)
         screen = Screen(heads, tokenize, params.get("vocab_size"), params.get("blank_id", 0), output_frames or int)
         examiner = Examiner(model, self._loss_of, screen, books.record, books.ranks, books.policy)
         self._screen_dev(examiner)
-        if self._optimizer is not None:
+        if may_probe and self._optimizer is not None:
             optimizer = getattr(self._optimizer, "optimizer", self._optimizer)  # Noam wraps one
             scanned = scan_memory(examiner, optimizer, self._rehearsals["train"], headroom)
             if books.history:
@@ -91,15 +101,21 @@ class Steps:
 
     def _loss_of(self, batch: Batch) -> tuple[Tensor, Mapping[str, Any]]:
         torch.clear_autocast_cache()  # it outlives a pass, and may hold weights that were cast without a gradient
-        # Scripts change lengths in place, and a batch may be run again.
-        supervisions = {name: v.clone() if isinstance(v, Tensor) else v for name, v in batch["supervisions"].items()}
-        call = {"batch": batch | {"supervisions": supervisions}, "is_training": torch.is_grad_enabled()}
-        returned = self._compute_loss(**self._arguments | call)
+        call = {"batch": for_a_script(batch), "is_training": torch.is_grad_enabled()}
+        self.is_computing_loss, self.has_hidden_a_loss = True, False
+        try:
+            returned = self._compute_loss(**self._arguments | call)
+        finally:
+            self.is_computing_loss = False
         if isinstance(returned, Tensor):
             self._returned = None
             return returned, {}
-        self._returned = (None, *(part.detach() if isinstance(part, Tensor) else part for part in returned[1:]))
-        return returned[0], returned[1] if isinstance(returned[1], Mapping) else {}
+        loss, info, *_ = returned
+        self._returned = (None, *map(_as_if_sound, returned[1:]))
+        # Some scripts drop the utterances whose loss is not finite, and keep their frames. Have them found instead.
+        if self.has_hidden_a_loss or any(part is True for part in returned):
+            loss = loss + math.nan
+        return loss, info if isinstance(info, Mapping) else {}
 
     def _train(self, examiner: Examiner, batch: Batch) -> tuple[Tensor, Result]:
         parameters, scale = examiner.passes.parameters, self._scale(examiner)
@@ -135,11 +151,8 @@ class Steps:
             return loss
         _, info, *rest = self._returned
         if isinstance(info, dict):
-            # Every rank must have the same keys, because the script sums them over the ranks.
-            zeros = dict.fromkeys([*info, "loss", "frames"], 0.0)
-            divisors = {name: _NEXT_TO_NOTHING for name in ("frames", "utterances") if name in zeros}
-            info = type(info)()
-            info.update(result.info or zeros | divisors)
+            info = self.nothing_measured()
+            info.update(result.info)
         return loss, info, *rest
 
     def _only_on_sound_gradients(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -155,3 +168,8 @@ class Steps:
             return step(*args, **kwargs)
 
         return guarded_step
+
+
+def _as_if_sound(part: Any) -> Any:
+    """A flag among the results says that the loss is infinite, on which one rank alone would skip its step."""
+    return False if part is True else part.detach() if isinstance(part, Tensor) else part

@@ -22,14 +22,14 @@ def guard_topology(script: Script, params: Callable[[], Mapping[str, Any]]) -> b
 
     def ctc_topo(max_token: int, modified: bool = False, device: Any = None) -> Any:
         nonlocal is_modified
+        # Other methods compose the topology with a lexicon, or draw n-best lists from its output labels.
+        if "ctc-decoding" not in (params().get("decoding_method"), params().get("method")):
+            return build(max_token, modified=modified, device=device)
         is_large, why = choose_topology("auto", max_token + 1)
-        method = params().get("decoding_method") or params().get("method") or ""
         if is_large and not modified:
-            # An n-best list is drawn from output labels, in which a held token could stand twice.
-            modified = "rescor" not in method and "nbest" not in method
-            log.warning(f"CTC topology: {why}." if modified else f"CTC topology: {method} needs the standard one.")
-        is_modified = modified
-        return build(max_token, modified=modified, device=device)
+            log.info(f"CTC topology: {why}.")
+        is_modified = modified or is_large
+        return build(max_token, modified=is_modified, device=device)
 
     def best_paths(one_best_decoding: Callable[..., Any], arguments: Arguments) -> Any:
         paths = one_best_decoding(**arguments)

@@ -16,6 +16,7 @@ from recipe_guard.plugin.checklist import Checklist
 from recipe_guard.plugin.checkpoints import guard_checkpoints
 from recipe_guard.plugin.cpu_ranks import allow_ranks_on_a_cpu
 from recipe_guard.plugin.loaders import TrainingLoaders, intercept_loaders
+from recipe_guard.plugin.musan import do_without_musan
 from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script import Arguments, Script
 from recipe_guard.plugin.steps import Steps
@@ -30,13 +31,15 @@ class Training:
         self._run, self._books = script.get("run"), Books(options.policy)
         self._recent: dict[bool, list[Result]] = {True: [], False: []}  # by `is_training`
         admission = Admission(self._books, options.limits)
-        loaders = TrainingLoaders(self._books, admission, has_own_data=bool(options.train_cuts))
+        # A few scripts validate on their test set.
+        given = {"train": options.train_cuts, "dev": options.dev_cuts, "test": options.dev_cuts}
+        own = {split: paths for split, paths in given.items() if paths}
+        self._script, self._has_own_train = script, "train" in own
+        loaders = self._loaders = TrainingLoaders(self._books, admission, own)
         self._steps = Steps(script, self._books, loaders.rehearsals, options.memory_limit)
         self._steps.on_result = self._note
 
-        # A few scripts validate on their test set.
-        own = {"train": options.train_cuts, "dev": options.dev_cuts, "test": options.dev_cuts}
-        has_cuts = manifests.intercept(script, {split: paths for split, paths in own.items() if paths}, admission.read)
+        has_cuts = manifests.intercept(script, own, admission.read)
         manifests.intercept_filters(script, admission.counted)
         manifests.allow_few_cuts()
         has_loaders = intercept_loaders(script, loaders.build)
@@ -65,6 +68,8 @@ class Training:
         checklist.add("atomic, finite checkpoints")
 
     def run(self, rank: int, world_size: int, args: Any) -> None:
+        if self._has_own_train:
+            do_without_musan(self._script, args)
         error: BaseException | None = None
         try:
             self._run(rank=rank, world_size=world_size, args=args)
@@ -107,6 +112,8 @@ class Training:
 
     def _validation(self, validate: Callable[..., Any], arguments: Arguments) -> Any:
         """The script drops a loss that is not finite, so a failing model would look like its best."""
+        if any(arguments.get("valid_dl") is spare for spare in self._loaders.spare):
+            return self._steps.nothing_measured()
         params = self._books.params
         best = {name: params[name] for name in _BEST_VALIDATION if name in params}
         returned = validate(**arguments)
@@ -122,7 +129,9 @@ class Training:
 
     def _save_batch(self, _: Callable[..., Any], arguments: Arguments) -> None:
         """In place of icefall's dumps, whose names collide and which plain `torch.load` refuses."""
-        if path := self._books.record.save(arguments["batch"], [], "The script saved it."):
+        if self._steps.is_computing_loss:  # the script is about to hide a loss that is not finite
+            self._steps.has_hidden_a_loss = True
+        elif path := self._books.record.save(arguments["batch"], [], "The script saved it."):
             log.info(f"The script's batch is in {path}.")
 
     def _note(self, is_training: bool, result: Result) -> None:

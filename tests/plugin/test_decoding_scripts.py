@@ -42,7 +42,15 @@ def test_the_scripts_own_sets_are_scored_with_short_clips_padded_and_joint_cuts_
     spoil(data, "test", n1=tiny_cut, n2=two_supervisions)
     assert "Padded 1 short clip: test-001" in decode(data, exp, guards=()).err
     assert score(exp, GREEDY, "test-clean")["decoded"] == len(recognised(exp, "test-clean")) == 13
-    assert score(exp, GREEDY, "test-other")["decoded"] == 16
+    assert [score(exp, GREEDY, name)["decoded"] for name in ("dev-too", "train-too")] == [16, 90]
+
+
+def test_the_recipes_post_processing_applies(data, exp):
+    decode(data, exp)
+    before = score(exp, GREEDY)
+    spoil(data, "test", n1=lambda cut, _: cut["supervisions"][0].update(text=f"UH {cut['supervisions'][0]['text']}"))
+    decode(data, exp)
+    assert [score(exp, GREEDY)[name] for name in ("errors", "ref_words")] == [before["errors"], before["ref_words"]]
 
 
 def test_what_is_lost_costs_only_itself_counts_as_deleted_and_exits_1(data, exp):

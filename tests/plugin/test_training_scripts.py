@@ -10,13 +10,14 @@ from commands import run
 from scripts import NAN, TOY, checkpoint, is_finite, own_data, plant_faults, run_stock, train_toy, two_ranks
 
 from recipe_guard.history import read_history
+from recipe_guard.plugin.recipe_model import measure_subsampling
 
 has_cpu_fp16 = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch has no fp16 on a CPU")
 
 
 def its_own_flags(data, exp):
     places = "--exp-dir", exp, "--bpe-model", data / "lang_bpe/bpe.model", "--manifest-dir", data / "fbank"
-    return *places, "--enable-musan", 0
+    return *places, "--enable-musan", 0, "--reads-musan", 0
 
 
 @pytest.mark.parametrize(
@@ -126,6 +127,33 @@ def test_limits_reject_what_preparation_rejected(data, tmp_path):
     run("limits", "--data-dir", data, "--exclude", tmp_path / "exclude")
     train_toy(data, tmp_path / "exp", guards=("--limits", data / "limits.json"))
     assert blamed(tmp_path / "exp") == {"train-004": "excluded"}
+
+
+def test_a_loss_that_the_script_hides_is_blamed_on_its_utterance(prepared, tmp_path):
+    train_toy(prepared, tmp_path, "--hide", "dev-003")
+    assert blamed(tmp_path) == {"dev-003": "non_finite_loss"}
+
+
+def test_a_repeated_id_is_used_once_in_every_epoch(data, tmp_path):
+    spoil(data, "train", n5=lambda cut, _: cut.update(id="train-004"))
+    assert "Trained on 178 utterances" in train_toy(data, tmp_path, "--num-epochs", 2).err
+    assert blamed(tmp_path) == {"train-004": "repeated_id"}
+
+
+def test_scripts_with_two_loaders_for_a_split(prepared, tmp_path):
+    assert re.findall(r"over (\d)\d* frames", train_toy(prepared, tmp_path, "--loaders", 1, 2).err)[1:] == ["0"]
+    assert "two corpora" in train_toy(prepared, tmp_path, "--loaders", 2, 1, code=2).err
+    done = run("exec", TOY / "train.py", *its_own_flags(prepared, tmp_path), "--loaders", 2, 2)  # one is endless
+    assert re.findall(r"(\w+): using (\d+)", done.err) == [
+        ("train", "90"),
+        ("train", "12"),
+        ("dev", "16"),
+        ("dev", "12"),
+    ]
+
+
+def test_a_model_that_takes_time_last_is_not_taken_to_leave_no_frames():
+    assert measure_subsampling(torch.nn.Conv1d(80, 8, 3), feature_dim=80) is None
 
 
 def test_the_budget_stops_a_broken_corpus(data, tmp_path):

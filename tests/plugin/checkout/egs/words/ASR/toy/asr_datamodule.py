@@ -19,12 +19,13 @@ class WordsDataModule:
         parser.add_argument("--num-workers", type=int, default=0)
         parser.add_argument("--drop-last", type=yes_or_no, default=False)
         parser.add_argument("--enable-musan", type=yes_or_no, default=True)
+        parser.add_argument("--reads-musan", type=yes_or_no, default=True, help="Even when it is not enabled")
         parser.add_argument("--enable-spec-aug", type=yes_or_no, default=False)
         parser.add_argument("--concatenate-cuts", type=yes_or_no, default=False)
 
     def train_dataloaders(self, cuts_train, sampler_state_dict=None):
-        if self.args.enable_musan:
-            load_manifest(self.args.manifest_dir / "musan_cuts.jsonl.gz")
+        noise = load_manifest(self.args.manifest_dir / "musan_cuts.jsonl.gz") if self.args.reads_musan else ()
+        assert len(noise) or not self.args.enable_musan
         transforms = [SpecAugment(time_warp_factor=None)] * self.args.enable_spec_aug
         return self._loader(
             cuts_train, transforms, shuffle=True, num_buckets=self.args.num_buckets, drop_last=self.args.drop_last
@@ -45,14 +46,23 @@ class WordsDataModule:
     def train_cuts(self):
         return load_manifest_lazy(self.args.manifest_dir / "cuts_train.jsonl.gz")
 
+    def other_corpus_cuts(self):
+        return load_manifest_lazy(self.args.manifest_dir / "cuts_test.jsonl.gz").repeat()
+
     def dev_clean_cuts(self):
         return load_manifest_lazy(self.args.manifest_dir / "cuts_dev.jsonl.gz")
 
     def dev_other_cuts(self):
         return load_manifest_lazy(self.args.manifest_dir / "cuts_test.jsonl.gz")
 
-    def test_clean_cuts(self):
-        return load_manifest_lazy(self.args.manifest_dir / "cuts_test.jsonl.gz")
+    def remove_short_cuts(self, cut):
+        return cut.duration > 0.1
 
-    def test_other_cuts(self):
-        return load_manifest_lazy(self.args.manifest_dir / "cuts_dev.jsonl.gz")
+    def test_clean_cuts(self):
+        return load_manifest_lazy(self.args.manifest_dir / "cuts_test.jsonl.gz").filter(self.remove_short_cuts)
+
+    def test_other_cuts(self) -> dict:
+        return {
+            f"{name}_too": load_manifest_lazy(self.args.manifest_dir / f"cuts_{name}.jsonl.gz")
+            for name in ("dev", "train")
+        }

@@ -55,6 +55,10 @@ def decode_dataset(dl, params, model, sp, H):
     return results
 
 
+def post_processing(results):
+    return [(name, *([word for word in words if word != "UH"] for words in texts)) for name, *texts in results]
+
+
 def save_results(params, test_set_name, results_dict):
     lines = [f"{name} {ref} {hyp}\n" for rows in results_dict.values() for name, ref, hyp in rows]
     (params.exp_dir / f"recogs-{test_set_name}.txt").write_text("".join(lines))
@@ -66,7 +70,9 @@ def main():
     parser.add_argument("--exp-dir", type=Path)
     parser.add_argument("--lang-dir", type=Path)
     parser.add_argument("--epoch", type=int)
-    parser.add_argument("--decoding-method", default="ctc-greedy-search")
+    parser.add_argument(
+        "--decoding-method", default="ctc-greedy-search", choices=["greedy_search", "ctc-greedy-search", "ctc-decoding"]
+    )
     parser.add_argument("--max-token", type=int, help="To decode as if with a larger vocabulary")
     parser.add_argument("--fail-on", default="")
     parser.add_argument("--repeat")
@@ -86,10 +92,7 @@ def main():
         H = k2.ctc_topo(max_token=params.max_token or params.vocab_size - 1, modified=False)
 
     words = WordsDataModule(args)
-    sets = {
-        "test-clean": words.test_clean_cuts().filter(lambda c: c.duration > 0.1),
-        "test-other": words.test_other_cuts(),
-    }
+    sets = {"test-clean": words.test_clean_cuts(), **words.test_other_cuts()}
     loaders = {name: words.test_dataloaders(cuts) for name, cuts in sets.items()}
     for name, dl in loaders.items():
         results = decode_dataset(dl=dl, params=params, model=model, sp=sp, H=H)

@@ -37,12 +37,18 @@ def get_parser():
     parser.add_argument("--batches-per-step", type=int, default=1)
     parser.add_argument("--room-for", type=int, default=0, help="Utterances, before memory runs out")
     parser.add_argument("--fail-on", default="", help="Ids that make the gradient NaN, or `dev`, or `optimizer`")
+    parser.add_argument("--hide", help="An id whose loss is to have been infinite, and silently dropped")
+    parser.add_argument("--loaders", type=int, nargs=2, default=(1, 1), help="For train and for dev")
     add_model_arguments(parser)
     return parser
 
 
 def get_params():
     return Params(batch_idx_train=0, best_valid_loss=float("inf"), best_valid_epoch=-1, log_interval=5)
+
+
+def display_and_save_batch(batch, params):
+    torch.save(batch, params.exp_dir / "batch.pt")
 
 
 def compute_loss(params, model, sp, batch, is_training):
@@ -53,6 +59,8 @@ def compute_loss(params, model, sp, batch, is_training):
         loss = model(batch["inputs"].to(device), supervisions["num_frames"].to(device), y, params.use_ctc)
         if any(cut.id in params.fail_on for cut in supervisions["cut"]):
             loss = loss + (next(model.parameters()).sum() * 0).sqrt()
+        if any(cut.id == params.hide for cut in supervisions["cut"]):
+            display_and_save_batch(batch, params=params)
         if params.fail_on == "dev" and not is_training:
             loss = loss * float("nan")
     return loss, MetricsTracker(loss=loss.item(), frames=supervisions["num_frames"].sum().item() // 4)
@@ -70,7 +78,7 @@ def compute_validation_loss(params, model, sp, valid_dl, world_size):
     return total
 
 
-def train_one_epoch(params, model, optimizer, sp, train_dl, valid_dl, scaler, world_size):
+def train_one_epoch(params, model, optimizer, sp, train_dl, valid_dls, scaler, world_size):
     model.train()
     device = next(model.parameters()).device
     for index, batch in enumerate(train_dl):
@@ -85,8 +93,9 @@ def train_one_epoch(params, model, optimizer, sp, train_dl, valid_dl, scaler, wo
         if (index + 1) % params.batches_per_step == 0:
             scaler.step(optimizer)
             scaler.update()
-    total = compute_validation_loss(params=params, model=model, sp=sp, valid_dl=valid_dl, world_size=world_size)
-    logging.info(f"validation: {total['loss'] / total['frames']:.3f} over {total['frames']:.0f} frames")
+    for valid_dl in valid_dls:
+        total = compute_validation_loss(params=params, model=model, sp=sp, valid_dl=valid_dl, world_size=world_size)
+        logging.info(f"validation: {total['loss'] / total['frames']:.3f} over {total['frames']:.0f} frames")
 
 
 def run(rank, world_size, args):
@@ -114,14 +123,19 @@ def run(rank, world_size, args):
 
     words = WordsDataModule(args)
     train_dl = words.train_dataloaders(words.train_cuts().filter(remove_short_and_long_utt), sampler_state_dict=None)
-    valid_dl = words.valid_dataloaders(words.dev_clean_cuts() + words.dev_other_cuts())
+    if params.loaders[0] > 1:
+        words.train_dataloaders(words.other_corpus_cuts())
+    dev_sets = [words.dev_clean_cuts(), words.dev_other_cuts()]
+    valid_dls = [
+        words.valid_dataloaders(cuts) for cuts in (dev_sets if params.loaders[1] > 1 else [dev_sets[0] + dev_sets[1]])
+    ]
     scaler = make_scaler(params, device)
     if params.room_for:
         run_short_of_memory(bare_model, device, params.room_for)
     for epoch in range(params.start_epoch, params.num_epochs + 1):
         params.cur_epoch = epoch
         train_dl.sampler.set_epoch(epoch)
-        train_one_epoch(params, model, optimizer, sp, train_dl, valid_dl, scaler, world_size)
+        train_one_epoch(params, model, optimizer, sp, train_dl, valid_dls, scaler, world_size)
         if params.fail_on == "optimizer":
             next(iter(optimizer.state.values()))["exp_avg"].fill_(float("nan"))
         states = {"model": bare_model.state_dict(), "optimizer": optimizer.state_dict(), "scale": scaler.get_scale()}
