@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from tqdm import tqdm
-
 T = TypeVar("T")
 
 _package_log = logging.getLogger("recipe_guard")
@@ -23,6 +21,8 @@ class _Formatter(logging.Formatter):
 
 class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # a third of the time that `--help` takes
+
         tqdm.write(self.format(record), file=sys.stderr)
 
 
@@ -53,6 +53,8 @@ def share_log_files() -> None:
 
 def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Iterator[T]:
     if sys.stderr.isatty() and _package_log.isEnabledFor(logging.INFO):
+        from tqdm import tqdm
+
         yield from tqdm(items, desc=title, total=total, initial=done, leave=False, dynamic_ncols=True)
         return
     last_line = time.monotonic()

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from lhotse import CutSet
 from lhotse.dataset import IterableDatasetWrapper
 from lhotse.dataset.sampling.base import CutSampler
 from lhotse.lazy import LazyRepeater
 
 from recipe_guard.budget import Amount
 from recipe_guard.guards.model_state import same_random_streams
+
+_LINKS = ("cuts", "data_source", "_orig_items", "iterator", "iterators")  # lhotse's names for what a thing reads from
 
 
 @dataclass
@@ -93,11 +96,13 @@ def _once_through(sampler: Any) -> Iterator[None]:
 
 
 def _parts(pipeline: Any) -> Iterator[Any]:
+    """The lazy iterators that a sampler or a CutSet is made of."""
     yield pipeline
-    members = vars(pipeline) if hasattr(pipeline, "__dict__") else {}
-    several = [
-        part for name in ("cuts", "iterators") if isinstance(members.get(name), list | tuple) for part in members[name]
-    ]
-    single = [members[name] for name in ("data_source", "_orig_items", "data", "iterator") if name in members]
-    for part in several + single:
+    if isinstance(pipeline, CutSet):
+        parts = [pipeline.data] if pipeline.is_lazy else []
+    elif isinstance(pipeline, list | tuple):
+        parts = list(pipeline)
+    else:
+        parts = [part for name, part in getattr(pipeline, "__dict__", {}).items() if name in _LINKS]
+    for part in parts:
         yield from _parts(part)
