@@ -9,7 +9,8 @@ import torch
 from recipe_guard.data.audio_source import audio_file
 from recipe_guard.data.fbank import fbank
 from recipe_guard.data.ledger import Unusable
-from recipe_guard.data.tracks import AudioOptions, TrackJob, make_tracks
+from recipe_guard.data.options import AudioOptions
+from recipe_guard.data.tracks import TrackJob, make_tracks
 from recipe_guard.decode.recognizer import Recognizer
 from recipe_guard.errors import RecipeError
 

@@ -69,8 +69,10 @@ class Guard:
 
         Without this call, the budget goes by the utterances seen so far.
         """
-        seconds = list(durations)
-        if self._record.expect(split, Amount(len(seconds), sum(seconds)), left_out):
+        total = Amount()
+        for seconds in durations:
+            total.add(seconds)
+        if self._record.expect(split, total, left_out):
             self._referee.check_budget(split)
 
     def output_frames(self, frames: int) -> int:

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from recipe_guard.data.foreign_cuts import SHAR_ORIGIN
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.errors import RecipeError, UsageError, first_line
-from recipe_guard.files import write_bytes
+from recipe_guard.files import numbered_lines, write_bytes
 from recipe_guard.plugin.script import parse
 
 _BATCHES_IN_AN_EPOCH = 50  # at the least, when the batch size is ours to choose
@@ -39,8 +40,10 @@ class Recipe:
             raise UsageError(f"{self._train_script} takes no --exp-dir or no BPE model, so only `exec` can run it.")
         if unknown := [flag for flag, value in settings.items() if value is True and flag not in known]:
             raise UsageError(f"{self._train_script} has no {unknown[0]}.")
+        if any(f'"{SHAR_ORIGIN}":'.encode() in line for _, line in numbered_lines(data.prepared(data.cuts("train")))):
+            raise UsageError(f"The features of {data.root} lie in your shards. Prepare it again with --shar false.")
         self._claim_exp_dir()
-        train_cuts = [data.prepared(data.cuts("train")), *filter(Path.exists, [data.perturbed_cuts])]
+        train_cuts = data.train_manifests()
         ours = {"--train-cuts": train_cuts, "--dev-cuts": data.cuts("dev"), "--limits": data.prepared(data.limits)}
         its = self._places() | {"--max-duration": self._max_duration()} | self._resumption(known)
         its |= {flag: value for flag, value in settings.items() if value is not None}

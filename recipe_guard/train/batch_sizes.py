@@ -1,6 +1,7 @@
 """The OOM scan: before the first step, try the worst batch of each bucket, or find how large it can be."""
 
 import logging
+from pathlib import Path
 
 import torch
 
@@ -17,9 +18,9 @@ log = logging.getLogger(__name__)
 
 
 class MemoryScan:
-    def __init__(self, guard: Guard, ranks: Ranks, train: Split, headroom_bytes: int) -> None:
+    def __init__(self, guard: Guard, ranks: Ranks, train: Split, headroom_bytes: int, exp_dir: Path) -> None:
         self._guard, self._ranks, self._train, self._headroom_bytes = guard, ranks, train, headroom_bytes
-        self._history = History(guard._record.folder.parent) if ranks.rank == 0 else None
+        self._history = History(exp_dir) if ranks.rank == 0 else None
 
     def shrink_to_fit(self, buckets: Buckets) -> Buckets:
         """The largest sizes, up to those given, that leave the headroom free on every rank."""

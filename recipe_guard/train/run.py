@@ -180,7 +180,7 @@ class Run:
         return buckets
 
     def _memory_scan(self) -> MemoryScan:
-        return MemoryScan(self.guard, self.ranks, self.train, self._headroom_bytes)
+        return MemoryScan(self.guard, self.ranks, self.train, self._headroom_bytes, self.options.exp_dir)
 
     def save(self, name: str, together: bool = True) -> Path:
         """Rank 0 writes. If that fails, every rank stops, unless they are no longer `together`."""
