@@ -17,7 +17,7 @@ from recipe_guard.guards.batch import Fault
 from recipe_guard.guards.failures import describe
 from recipe_guard.guards.screen import NO_TRANSCRIPT, pairing_fault
 from recipe_guard.plugin.books import Books
-from recipe_guard.plugin.manifests import Manifest, Predicate, goes_by_length, source_of
+from recipe_guard.plugin.manifests import Manifest, Predicate, goes_by_length, keep_all, source_of
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Admission:
     def counted(self, predicate: Predicate) -> Predicate:
         """One of the recipe's own filters."""
         if self._limits and goes_by_length(predicate):
-            return _keep
+            return keep_all
         name, remedy = predicate.__name__, " --limits replaces it." * goes_by_length(predicate)
 
         def is_kept(cut: Any) -> bool:
@@ -105,7 +105,3 @@ class Admission:
 
     def _note(self, cut: Any, code: str, detail: str, requested: bool = False) -> None:
         self._faults.setdefault(cut.id, Fault(cut.id, code, detail, cut.duration, source_of(cut), requested))
-
-
-def _keep(cut: Any) -> bool:
-    return True

@@ -110,6 +110,10 @@ def goes_by_length(predicate: Predicate) -> bool:
     return not {"duration", "num_frames"}.isdisjoint(predicate.__code__.co_names)
 
 
+def keep_all(cut: Any) -> bool:
+    return True
+
+
 def allow_few_cuts() -> None:
     """lhotse asserts when a set has fewer cuts than buckets, and no script has a flag for those of dev or test."""
     estimate = dynamic_bucketing.estimate_duration_buckets
