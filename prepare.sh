@@ -40,7 +40,7 @@ min_duration=auto           # Leave out shorter train and dev utterances
 max_cut_duration=auto       # Leave out longer ones
 min_tokens_per_second=auto  # Leave out sparser transcripts
 max_tokens_per_second=auto  # Leave out denser transcripts
-exclude=                    # Leave out the ids that start the lines of this file
+exclude=()                  # Leave out the ids that start the lines of this file. May be repeated
 shar=false                  # Stream train from lhotse Shar shards, for a corpus larger than memory
 shard_size=auto             # Cuts in a shard
 # End of options

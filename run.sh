@@ -49,11 +49,24 @@ parse_options_over_recipe "$@"
 
 report() {
   local failed_stage=$running
-  forward data_dir exp_dir max_rejected failed_stage
+  forward data_dir exp_dir max_rejected allow_missing failed_stage
   recipe_guard report "${flags[@]}"
 }
 running= # the stage under way: one that fails gets a report too
-trap '[[ $? != 1 || -z $running ]] || ((stop_stage < 3)) || report || true' EXIT
+trap '[[ $? == [02] || -z $running ]] || ((stop_stage < 3)) || report || true' EXIT
+
+decode() {
+  local any_model=(data_dir exp_dir max_duration backend decoding_method beam_size epoch avg allow_missing)
+  if [[ -n $icefall_recipe ]]; then
+    forward "${any_model[@]}"
+    recipe_guard icefall-decode "$icefall_recipe" "${flags[@]}" "$@"
+  else
+    forward "${any_model[@]}" world_size ctc_topo
+    recipe_guard decode "${flags[@]}" "$@"
+  fi
+}
+find_python
+((stage >= 2)) || ! runs_stage 2 || decode --check-options # now, and not after hours of training
 
 if runs_stage 0; then
   running=prepare
@@ -79,14 +92,7 @@ fi
 if runs_stage 2; then
   running=decode
   log "Stage 2: decode"
-  any_model=(data_dir exp_dir max_duration backend decoding_method beam_size epoch avg allow_missing)
-  if [[ -n $icefall_recipe ]]; then
-    forward "${any_model[@]}"
-    recipe_guard icefall-decode "$icefall_recipe" "${flags[@]}"
-  else
-    forward "${any_model[@]}" world_size ctc_topo
-    recipe_guard decode "${flags[@]}"
-  fi
+  decode
 fi
 
 running=
@@ -94,7 +100,7 @@ if runs_stage 3; then
   log "Stage 3: report"
   if [[ $suspects == true && -z $icefall_recipe && -f $exp_dir/run.json ]]; then
     forward data_dir exp_dir max_duration backend
-    recipe_guard suspects "${flags[@]}" || log "The report goes without suspect transcripts."
+    recipe_guard suspects "${flags[@]}" || [[ -z $signalled ]] # the report can do without them
   fi
   report
 fi

@@ -13,7 +13,7 @@ die_of_usage() {
   exit 2
 }
 
-print_opening_comment() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }
+print_opening_comment() { sed -n '2,/^$/s/^# \{0,1\}//p' "$0"; }
 
 # What an environment is built from. When this changes, the environment is out of date.
 setup_checksum() { cat "${root:?}"/requirements/*.txt "$root/pyproject.toml" <(echo "$root") | cksum; }
@@ -35,8 +35,10 @@ find_python() {
 passing_on_signals() {
   (trap - INT && exec "$@") & # bash would have a background job ignore Ctrl-C
   local child=$! status=0
-  trap 'kill -TERM "$child" 2>/dev/null' TERM
-  trap : INT
+  # shellcheck disable=SC2034  # for the caller
+  signalled=
+  trap 'signalled=TERM; kill -TERM "$child" 2>/dev/null' TERM
+  trap signalled=INT INT
   while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done
   wait "$child" || status=$?
   trap - TERM INT

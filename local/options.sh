@@ -61,6 +61,7 @@ parse_options_over_recipe() {
   parse_options "$@"
   [[ ${stage:?} =~ ^-?(0|[1-9][0-9]*)$ && ${stop_stage:?} =~ ^-?(0|[1-9][0-9]*)$ ]] ||
     die_of_usage "--stage and --stop-stage take whole numbers"
+  ((stage <= stop_stage)) || log "Nothing to do: --stage $stage is after --stop-stage $stop_stage."
   if [[ -z ${recipe:-}${train:-} ]] && ((stage <= 0)); then # a later stage works on the data that is there
     [[ -z ${dev:-}${test[*]:-}${corpus_dir:-} ]] || die_of_usage "name the training data with --train or --recipe"
     recipe=demo

@@ -23,4 +23,4 @@ class ModelFailed(TrainingStopped):
 
 def first_line(error: BaseException) -> str:
     """Libraries append pages of context to a message."""
-    return str(error).strip().partition("\n")[0]
+    return str(error).strip().partition("\n")[0] or type(error).__name__

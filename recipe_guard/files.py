@@ -6,9 +6,10 @@ import gzip
 import hashlib
 import io
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,14 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def is_locked(folder: Path) -> bool:
+    try:
+        with locked(folder) if (folder / ".lock").exists() else nullcontext():
+            return False
+    except RecipeError:
+        return True
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
         scratch.write_bytes(content)
@@ -78,6 +87,8 @@ def read_json(path: Path) -> Json:
         content: Json = orjson.loads(path.read_bytes())
     except orjson.JSONDecodeError as error:
         raise RecipeError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise RecipeError(f"{path} holds no JSON object, so it is not the file that belongs here.")
     check_format_version(content.pop("format_version", FORMAT_VERSION), path)
     return content
 
@@ -120,6 +131,12 @@ def read_jsonl(path: Path) -> Iterator[Json]:
             yield orjson.loads(line)
         except orjson.JSONDecodeError as error:
             raise RecipeError(f"{path}:{number} is not valid JSON: {error}.") from None
+
+
+def numbered(exp_dir: Path, kind: str) -> dict[int, Path]:
+    """The files `epoch-N.pt` or `checkpoint-N.pt`, by rising N."""
+    matches = (re.fullmatch(rf"{kind}-([0-9]+)\.pt", path.name) for path in exp_dir.glob("*.pt"))
+    return dict(sorted((int(match[1]), exp_dir / match[0]) for match in matches if match))
 
 
 def digest(*values: Any) -> str:

@@ -44,8 +44,8 @@ def doctor():
 def test_this_environment_is_sound(plant):
     code, statuses, output = doctor()
     assert code == 0, output
-    assert statuses["torch"] == statuses["lhotse"] == statuses["others"] == "ok"
-    assert list(statuses) == ["python", "torch", "CUDA", "k2", "lhotse", "icefall", "others", "sox", "ffmpeg"]
+    assert statuses["torch"] == statuses["loss"] == statuses["lhotse"] == statuses["others"] == "ok"
+    assert list(statuses) == ["python", "torch", "CUDA", "k2", "loss", "lhotse", "icefall", "others", "sox", "ffmpeg"]
 
 
 def test_a_torch_that_aborts_is_survived(plant):

@@ -1,5 +1,6 @@
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,10 +8,11 @@ from builders import cuts, features_gone, spoil, two_supervisions, verdicts
 from commands import run
 from lhotse import CutSet
 
+from recipe_guard.data.limits import Limits
 from recipe_guard.losses.backend import transducer_loss_backend
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.settings import PRESETS, ModelSettings
-from recipe_guard.suspects.listing import read_ranking
+from recipe_guard.suspects.listing import Ranking, Suspect, read_ranking, write_ranking
 from recipe_guard.suspects.misfit import choose_epochs, misfit
 
 
@@ -127,3 +129,11 @@ def test_the_epochs_span_the_run_and_are_among_those_kept():
     assert choose_epochs(range(1, 41)) == [5, 10, 20, 40]
     assert choose_epochs([1]) == [1]
     assert choose_epochs([28, 29, 30]) == [28, 30]
+
+
+def test_several_lists_are_excluded_and_an_id_may_hold_a_space(data, tmp_path):
+    worst = Suspect("an id", 9.0, "text:1", 'GO "NOW"', "STOP", "")
+    write_ranking(tmp_path, Ranking([worst, replace(worst, id="train-002")], 2, [], 1.0, 2.0, 2), excluded=())
+    (tmp_path / "more").write_text("train-003\n")
+    run("limits", "--data-dir", data, "--exclude", tmp_path / "suspects.txt", "--exclude", tmp_path / "more")
+    assert Limits.load(data / "limits.json").excluded == {"an id", "train-002", "train-003"}

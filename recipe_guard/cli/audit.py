@@ -12,7 +12,7 @@ from recipe_guard.cli.options import COUNT, EXISTING_FILE, POSITIVE, Number
 from recipe_guard.console import plural
 from recipe_guard.data.layout import DataDir
 from recipe_guard.errors import RecipeError
-from recipe_guard.files import FORMAT_VERSION
+from recipe_guard.files import FORMAT_VERSION, is_locked
 
 
 @click.command()
@@ -60,7 +60,7 @@ def check(
     sys.exit(1 if findings.faults else 0)
 
 
-@click.command()
+@click.command(short_help="List the training transcripts that the model fits worst.")
 @options.data_dir
 @options.exp_dir
 @options.automatic("--top", COUNT, "N", "How many to list: 1%, or 30 of a small corpus, and all that stand out.")
@@ -75,7 +75,8 @@ def suspects(data_dir: Path, exp_dir: Path, top: int | None, max_duration: float
     click.echo(
         f"Of {plural(ranking.ranked, 'training transcript')}, the model doubts {ranking.standing_out or 'none'}. "
         f"The {len(ranking.suspects):,} that it fits worst are in {exp_dir / ranking.list_name}.\n"
-        "These are a model's suspicions, not verdicts. Listen, then fix them or give their lines to --exclude."
+        "These are a model's suspicions, not verdicts. Listen, then fix them or give their lines to --exclude, "
+        "and train again in a new --exp-dir."
     )
 
 
@@ -88,24 +89,27 @@ def suspects(data_dir: Path, exp_dir: Path, top: int | None, max_duration: float
 @click.option(
     "--max-rejected", type=Number(0, 1), default=DEFAULT_MAX_REJECTED, help="The budget that preparation was given."
 )
-def report(data_dir: Path, exp_dir: Path, failed_stage: str | None, max_rejected: float) -> None:
-    """Sum up a run, finished or not, here and in EXP/report.html."""
+@options.switch("--allow-missing", False, "Whether decoding was allowed to miss utterances.")
+def report(data_dir: Path, exp_dir: Path, failed_stage: str | None, max_rejected: float, allow_missing: bool) -> None:
+    """Sum up a run, here and in EXP/report.html. It need not have finished."""
     from recipe_guard.report.facts import gather
     from recipe_guard.report.page import write_page
     from recipe_guard.report.summary import summarize
     from recipe_guard.report.verdict import judge
 
+    if failed_stage and any(map(is_locked, (data_dir, exp_dir, exp_dir / "decode"))):
+        raise RecipeError("Another run is under way in these folders, so its report is left as it is.")
     facts = gather(DataDir(data_dir), exp_dir, failed_stage)
     if facts.is_empty and not failed_stage:
         raise RecipeError(f"{data_dir} holds no prepared data and {exp_dir} no run. Set --data-dir and --exp-dir.")
-    verdict = judge(facts, max_rejected)
+    verdict = judge(facts, max_rejected, allow_missing)
     click.echo("\n".join(summarize(facts, verdict)))
     click.echo(f"The full report is {write_page(facts, verdict)}")
     if facts.damage:
         raise RecipeError(f"The report lacks what {plural(len(facts.damage), 'damaged file')} held.")
 
 
-@click.command()
+@click.command(short_help="Check torch, CUDA, k2 and the rest against each other.")
 def doctor() -> None:
     """Check torch, CUDA, k2, lhotse, icefall, sox and ffmpeg against each other. Exits 1 on a problem."""
     from recipe_guard.doctor.checks import examine

@@ -20,7 +20,6 @@ from recipe_guard.files import locked
 
 log = logging.getLogger(__name__)
 
-_allow_missing = options.switch("--allow-missing", False, "Exit 0 even if utterances are missing. They still count.")
 _LONGEST_WAIT_FOR_A_RANK = timedelta(days=1)  # ranks meet only when they have finished a split
 _MISSING_REMEDY = "The rest count as deletions. Pass --allow-missing true to accept that."
 
@@ -58,7 +57,8 @@ def _model_and_search(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.option(
     "--world-size", type=COUNT, default=1, help="Worker processes, spread over the GPUs. torchrun sets its own."
 )
-@_allow_missing
+@options.allow_missing
+@options.check_options
 def decode(
     data_dir: Path,
     exp_dir: Path,
@@ -69,9 +69,13 @@ def decode(
     bpe_model: Path | None,
     world_size: int,
     allow_missing: bool,
+    check_options: bool,
     **search: Any,
 ) -> None:
     """Decode and score the test sets. The same command resumes an interrupted run."""
+    if check_options:
+        return
+
     import torch
 
     from recipe_guard.decode.coverage import Decoding, choose_splits
@@ -107,12 +111,12 @@ def decode(
         raise RecipeError(" ".join([*incomplete.values(), _MISSING_REMEDY]))
 
 
-@click.command()
+@click.command(short_help="The WER of two Kaldi text files.")
 @click.argument("ref", type=EXISTING_FILE)
 @click.argument("hyp", type=EXISTING_FILE)
 @click.option("--utt2spk", type=EXISTING_FILE, help="Also give each speaker's WER.")
 @click.option("--out-dir", type=FOLDER, help="Also write score.json, errs.txt and recogs.txt here.")
-@_allow_missing
+@options.allow_missing
 def score(ref: Path, hyp: Path, utt2spk: Path | None, out_dir: Path | None, allow_missing: bool) -> None:
     """The WER of two Kaldi text files, over every utterance of REF."""
     from recipe_guard.decode import scoring

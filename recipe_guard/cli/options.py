@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from recipe_guard.budget import DEFAULT_MAX_REJECTED
 from recipe_guard.data.options import ImportOptions
 from recipe_guard.feasibility import HEADS
+from recipe_guard.guards.policy import Policy
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 EXISTING = click.Path(exists=True, path_type=Path)
@@ -41,6 +42,17 @@ class OrAuto(click.ParamType):  # type: ignore[type-arg]  # generic only in rece
         return None if value == "auto" else self._inner.convert(value, param, ctx)
 
 
+class Bounded(click.IntRange):
+    """For bounds too wide to be worth showing in --help."""
+
+    def _describe_range(self) -> str:
+        return ""
+
+    def fail(self, message: str, param: click.Parameter | None = None, ctx: click.Context | None = None) -> NoReturn:
+        super().fail(f"It must be a whole number from {self.min} to {self.max}.", param, ctx)
+
+
+SEED = Bounded(-(2**63), 2**64 - 1)
 POSITIVE = Number(0, min_open=True)
 NOT_NEGATIVE = Number(0)
 COUNT = click.IntRange(1)
@@ -82,4 +94,16 @@ heads = click.option(
 backend = click.option(
     "--backend", type=click.Choice(["auto", "k2", "builtin"]), default="auto", help="auto uses k2 if it imports."
 )
+on_bad_batch = click.option(
+    "--on-bad-batch", type=click.Choice(["skip", "raise"]), default="skip", help="Train on the rest, or stop."
+)
+max_failed_steps = click.option(
+    "--max-failed-steps", type=COUNT, default=Policy.max_failed_steps, help="In a row, before stopping."
+)
+max_saved_mb = click.option(
+    "--max-saved-mb", type=NOT_NEGATIVE, default=Policy.max_saved_mb, help="Disk for saved batches."
+)
+memory_limit = click.option("--memory-limit", type=POSITIVE, metavar="GIB", help="Cap the CUDA memory of each rank.")
+allow_missing = switch("--allow-missing", False, "Exit 0 even if utterances are missing. They still count.")
+check_options = click.option("--check-options", is_flag=True, hidden=True)  # run.sh does, before it trains
 allow_empty_text = switch("--allow-empty-text", False, "Keep train and dev utterances without words.")

@@ -12,18 +12,12 @@ from typing import Any
 import click
 
 from recipe_guard.cli import options
-from recipe_guard.cli.options import COUNT, EXISTING_FILE, EXISTING_FOLDER, NOT_NEGATIVE, POSITIVE
+from recipe_guard.cli.options import COUNT, EXISTING_FILE, EXISTING_FOLDER
 from recipe_guard.data.layout import DataDir
 from recipe_guard.guards.policy import Policy
 from recipe_guard.plugin.options import ExecOptions
 
 log = logging.getLogger(__name__)
-
-_on_bad_batch = click.option(
-    "--on-bad-batch", type=click.Choice(["skip", "raise"]), default="skip", help="Train on the rest, or stop."
-)
-_memory_limit = click.option("--memory-limit", type=POSITIVE, metavar="GIB", help="Cap the CUDA memory of each rank.")
-_allow_missing = options.switch("--allow-missing", False, "Exit 0 even if utterances are missing. They still count.")
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -35,12 +29,12 @@ _allow_missing = options.switch("--allow-missing", False, "Exit 0 even if uttera
 @click.option("--test-cuts", type=EXISTING_FILE, help="Decode these instead.")
 @click.option("--limits", type=EXISTING_FILE, help="A limits.json, in place of the recipe's duration filter.")
 @options.backend
-@_on_bad_batch
+@options.on_bad_batch
 @options.max_rejected
-@click.option("--max-failed-steps", type=COUNT, default=Policy.max_failed_steps, help="In a row, before stopping.")
-@click.option("--max-saved-mb", type=NOT_NEGATIVE, default=Policy.max_saved_mb, help="Disk for saved batches.")
-@_memory_limit
-@_allow_missing
+@options.max_failed_steps
+@options.max_saved_mb
+@options.memory_limit
+@options.allow_missing
 def execute(arguments: tuple[str, ...], dry_run: bool, **values: Any) -> None:
     """Run an unmodified icefall script under the guards. These options go before SCRIPT, and its own after it."""
     from recipe_guard.plugin import execute as plugin
@@ -64,11 +58,11 @@ def execute(arguments: tuple[str, ...], dry_run: bool, **values: Any) -> None:
 @options.switch("--use-bf16", False, "Mixed precision with bfloat16.")
 @click.option("--save-every-n", type=COUNT, default=2000, help="Steps between checkpoint-N.pt files.")
 @click.option("--keep-last-k", type=COUNT, default=5, help="checkpoint-N.pt files to keep.")
-@click.option("--seed", type=int, default=42, help="For the weights and the augmentation.")
+@click.option("--seed", type=options.SEED, metavar="N", default=42, help="For the weights and the augmentation.")
 @options.backend
-@_on_bad_batch
+@options.on_bad_batch
 @options.max_rejected
-@_memory_limit
+@options.memory_limit
 def icefall_train(recipe: Path, flags: tuple[str, ...], data_dir: Path, exp_dir: Path, **values: Any) -> None:
     """Train an icefall recipe on prepared data, or resume. FLAGS, after --, go to its train.py."""
     from recipe_guard.plugin.recipe import Recipe
@@ -91,7 +85,8 @@ def icefall_train(recipe: Path, flags: tuple[str, ...], data_dir: Path, exp_dir:
 @options.automatic("--max-duration", COUNT, "SECONDS", "auto is 200, or less for a small corpus.")
 @click.option("--beam-size", type=COUNT, default=4, help="For the beam searches.")
 @options.backend
-@_allow_missing
+@options.allow_missing
+@options.check_options
 def icefall_decode(
     recipe: Path,
     flags: tuple[str, ...],
@@ -99,18 +94,25 @@ def icefall_decode(
     exp_dir: Path,
     methods: tuple[str, ...],
     splits: tuple[str, ...],
+    check_options: bool,
     **values: Any,
 ) -> None:
     """Decode and score with an icefall recipe. The model's flags come from its checkpoint; FLAGS go after --."""
-    from recipe_guard.decode.coverage import choose_splits
     from recipe_guard.plugin.recipe import Recipe
+
+    if check_options:
+        Recipe(recipe, DataDir(data_dir), exp_dir).scripts_for(methods)
+        return
+
+    from recipe_guard.decode.coverage import choose_splits
 
     data, ours = DataDir(data_dir), _take(values, "backend", "allow_missing")
     settings = {_flag(name): value for name, value in values.items()}
     decodings = Recipe(recipe, data, exp_dir).decodings
     commands = [each for split in choose_splits(data, splits) for each in decodings(split, methods, settings, flags)]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that `run` ends its child
-    sys.exit(max((abs(subprocess.run(_exec_command([*ours, *each])).returncode) for each in commands), default=0))
+    codes = [subprocess.run(_exec_command([*ours, *each])).returncode for each in commands]
+    sys.exit(2 if 2 in codes else int(any(codes)))
 
 
 def _flag(name: str) -> str:

@@ -7,7 +7,7 @@ import click
 from recipe_guard.cli import options
 from recipe_guard.cli.options import COUNT, EXISTING, EXISTING_FILE, EXISTING_FOLDER, FOLDER, NOT_NEGATIVE, POSITIVE
 from recipe_guard.cluster import Cluster
-from recipe_guard.data.kaldi_table import read_entries
+from recipe_guard.data.kaldi_table import read_ids
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.options import AudioOptions, ImportOptions
 from recipe_guard.data.stages import Tolerance
@@ -21,8 +21,9 @@ _executor = click.option(
 _exclude = click.option(
     "--exclude",
     type=EXISTING_FILE,
-    callback=lambda ctx, param, path: frozenset(entry.key for entry in read_entries(path)) if path else frozenset(),
-    help="Ids, one at the start of each line, that stage 3 leaves out of train and dev. The budget ignores them.",
+    multiple=True,
+    callback=lambda ctx, param, paths: frozenset(name for path in paths for name in read_ids(path)),
+    help="Ids, one at the start of each line, that stage 3 leaves out of train and dev. May be repeated.",
 )
 _CASES = {"false": None, "true": "upper", "upper": "upper", "lower": "lower"}
 
@@ -48,7 +49,7 @@ def corpus(name: str, out: Path, corpus_dir: Path | None, full_libri: bool) -> N
         librispeech.prepare(corpus_dir, out, full_libri)
 
 
-@click.command("import")
+@click.command("import", short_help="Stage 0: measure the audio, and write manifests.")
 @click.option("--train", type=EXISTING, required=True, help="A Kaldi data directory, lhotse cuts or a Shar folder.")
 @click.option("--dev", type=EXISTING, help="Likewise. [default: a small part of train]")
 @click.option("--test", type=EXISTING, multiple=True, help="Likewise. May be repeated.")
@@ -127,7 +128,13 @@ def fbank(
 
 @click.command()
 @options.data_dir
-@click.option("--vocab-size", type=COUNT, default=500, help="Adjusted if the text cannot support it.")
+@click.option(
+    "--vocab-size",
+    type=options.Bounded(1, 2**31 - 1),
+    metavar="N",
+    default=500,
+    help="Adjusted if the text cannot support it.",
+)
 @click.option("--bpe-model", type=EXISTING_FILE, help="Use this sentencepiece model instead of training one.")
 @options.max_rejected
 @_exclude
@@ -151,7 +158,7 @@ def bpe(data_dir: Path, vocab_size: int, bpe_model: Path | None, max_rejected: f
 def limits(
     data_dir: Path, heads: tuple[str, ...], max_rejected: float, exclude: frozenset[str], **requested: float | None
 ) -> None:
-    """Stage 3: derive the limits for train and dev, and show what they cost."""
+    """Stage 3: derive the limits for train and dev. Shows what they cost."""
     from recipe_guard.data.limits_stage import run_limits
 
     with locked(data_dir):
@@ -165,7 +172,7 @@ def limits(
 @_nj
 @_executor
 def shar(data_dir: Path, shard_size: int | None, max_rejected: float, nj: int, executor: str | None) -> None:
-    """Stage 4: write the training cuts, shuffled, into lhotse Shar shards."""
+    """Stage 4: shuffle train into lhotse Shar shards."""
     from recipe_guard.data.shar.stage import run_shar
 
     with locked(data_dir):

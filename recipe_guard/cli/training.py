@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from recipe_guard.cli import options
-from recipe_guard.cli.options import COUNT, EXISTING_FILE, NOT_NEGATIVE, POSITIVE, Number
+from recipe_guard.cli.options import COUNT, EXISTING_FILE, POSITIVE, Number
 from recipe_guard.data.layout import DEFAULT_BUFFER_SIZE
 from recipe_guard.guards.policy import Policy
 from recipe_guard.models.settings import PRESETS
@@ -28,13 +28,15 @@ from recipe_guard.train.options import TrainOptions
 @options.backend
 @options.switch("--use-fp16", False, "Mixed precision with float16 and a gradient scale.")
 @options.switch("--use-bf16", False, "Mixed precision with bfloat16.")
-@click.option("--memory-limit", type=POSITIVE, metavar="GIB", help="Cap the CUDA memory of each rank.")
+@options.memory_limit
 @options.automatic("--base-lr", POSITIVE, "RATE", "The peak learning rate.")
 @options.automatic("--warm-step", click.IntRange(0), "N", "Steps of warm-up.")
 @options.automatic("--lr-epochs", POSITIVE, "N", "Epochs after which the learning rate falls as 1/epoch.")
 @click.option("--dropout", type=Number(0, 1, max_open=True), default=0.1, help="In the encoder.")
 @options.switch("--enable-spec-aug", True, "Apply SpecAugment.")
-@click.option("--seed", type=int, default=42, help="For the weights, the order and the augmentation.")
+@click.option(
+    "--seed", type=options.SEED, metavar="N", default=42, help="For the weights, the order and the augmentation."
+)
 @options.automatic("--num-workers", click.IntRange(0), "N", "Loader processes: 4 beside a GPU, else none.")
 @click.option("--save-every-n", type=COUNT, default=2000, help="Steps between checkpoint-N.pt files.")
 @click.option("--keep-last-k", type=COUNT, default=5, help="checkpoint-N.pt files to keep. Every epoch-N.pt stays.")
@@ -42,12 +44,10 @@ from recipe_guard.train.options import TrainOptions
 @click.option("--valid-interval", type=COUNT, default=3000, help="Steps between validations within an epoch.")
 @options.switch("--tensorboard", True, "Write curves to EXP/tensorboard.")
 @options.switch("--guards", True, "Check each step. The limits apply either way.")
-@click.option(
-    "--on-bad-batch", type=click.Choice(["skip", "raise"]), default="skip", help="Train on the rest, or stop."
-)
+@options.on_bad_batch
 @options.max_rejected
-@click.option("--max-failed-steps", type=COUNT, default=Policy.max_failed_steps, help="In a row, before stopping.")
-@click.option("--max-saved-mb", type=NOT_NEGATIVE, default=Policy.max_saved_mb, help="Disk for saved batches.")
+@options.max_failed_steps
+@options.max_saved_mb
 def train(world_size: int, use_fp16: bool, use_bf16: bool, **values: Any) -> None:
     """Train a Conformer. The same command resumes an interrupted run."""
     if use_fp16 and use_bf16:
@@ -68,7 +68,7 @@ def train(world_size: int, use_fp16: bool, use_bf16: bool, **values: Any) -> Non
 @click.command()
 @click.argument("file", type=EXISTING_FILE)
 def inspect(file: Path) -> None:
-    """Show a saved batch, ours or icefall's, with the guilty utterances marked."""
+    """Show a saved batch, ours or icefall's. The guilty utterances are marked."""
     from recipe_guard.guards.inspection import describe_batch
 
     click.echo(describe_batch(file))

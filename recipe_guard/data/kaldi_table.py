@@ -55,6 +55,13 @@ def read_entries(path: Path) -> Iterator[Entry]:
         raise RecipeError(f"{name} starts as {encoding}, but breaks off: {error}. Save it as UTF-8.") from None
 
 
+def read_ids(path: Path) -> Iterator[str]:
+    """The id at the start of each line. One with a space in it, as a lhotse cut's may have, stands in quotes."""
+    for entry in read_entries(path):
+        spaced = _QUOTED_CELL.match(f"{entry.key} {entry.value}") if entry.key.count('"') == 1 else None
+        yield spaced[1] if spaced else entry.key
+
+
 def _entry(line: str, source: str) -> Entry:
     key, *rest = line.split(maxsplit=1)
     value = rest[0] if rest else ""

@@ -100,7 +100,9 @@ class DataDir:
         return self.root / "references" / f"{split}.jsonl"
 
     def splits(self) -> list[str]:
-        return list(read_json(self.prepared(self.splits_file))["splits"])
+        if not isinstance(names := read_json(self.prepared(self.splits_file)).get("splits"), list):
+            raise RecipeError(f"{self.splits_file} names no splits. Remove it, and run prepare.sh again.")
+        return names
 
     def prepared(self, path: Path) -> Path:
         """`path`, which an earlier stage must have written."""

@@ -131,7 +131,7 @@ class Limits:
             }
             return cls(**thresholds, excluded=frozenset(stored["excluded"]["ids"]))
         except (KeyError, TypeError, ValueError) as error:
-            raise RecipeError(f"{path} is not a limits file ({error!r}). Remove it and run prepare.sh.") from None
+            raise RecipeError(f"{path} is not a limits file ({error!r}). Name DATA/limits.json.") from None
 
 
 def flag_of(name: str) -> str:

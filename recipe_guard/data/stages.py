@@ -19,7 +19,7 @@ from recipe_guard.files import FORMAT_VERSION, digest, read_json, read_jsonl, wr
 
 log = logging.getLogger(__name__)
 
-_ORDER = ("import", "fbank", "bpe", "limits")
+STAGES = ("import", "fbank", "bpe", "limits")
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Stage:
     def __init__(self, data: DataDir, name: str, *inputs: Any) -> None:
         """`inputs` is all that the result depends on, beyond the stage before."""
         self.data, self.name = data, name
-        position = _ORDER.index(name)
-        self._earlier, self._later = _ORDER[:position], _ORDER[position + 1 :]
+        position = STAGES.index(name)
+        self._earlier, self._later = STAGES[:position], STAGES[position + 1 :]
         if self._earlier and not self._stamp(before := self._earlier[-1]).exists():
             raise RecipeError(
                 f"Stage {position - 1} ({before}) has not finished in {data.root}. Run prepare.sh from that stage."

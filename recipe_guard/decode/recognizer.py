@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from recipe_guard.console import plural
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, Topology, choose_topology, collapse
 from recipe_guard.decode.options import DEFAULT_METHODS, METHODS, SearchOptions
 from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
 from recipe_guard.errors import RecipeError, UsageError
 from recipe_guard.feasibility import FRAME_SECONDS, SHORTEST_INPUT_FRAMES, SUBSAMPLING
+from recipe_guard.files import numbered
 from recipe_guard.guards.failures import is_out_of_memory, release_memory
 from recipe_guard.guards.model_state import device_of
 from recipe_guard.losses.backend import import_k2
@@ -141,14 +143,14 @@ def _padded(features: Tensor) -> Tensor:
 
 
 def _choose_checkpoints(exp_dir: Path, epoch: int | None, avg: int | None) -> list[Path]:
-    by_epoch = checkpoints.numbered(exp_dir, "epoch")
+    by_epoch = numbered(exp_dir, "epoch")
     if not by_epoch:
         raise RecipeError(f"{exp_dir} has no epoch-N.pt. Train first, or name another --exp-dir.")
     last = epoch or max(by_epoch)
     wanted = range(last - (avg or min(max(last // 4, 1), _MOST_AVERAGED)) + 1, last + 1)
     if last not in by_epoch or (avg and any(number not in by_epoch for number in wanted)):
         raise UsageError(
-            f"--epoch {last} --avg {avg or 1} needs epochs {wanted[0] if avg else last} to {last}, but {exp_dir} "
+            f"--epoch {last} --avg {avg or 1} needs {plural(avg or 1, 'epoch')} that end with {last}, but {exp_dir} "
             f"has {len(by_epoch)}, from {min(by_epoch)} to {max(by_epoch)}."
         )
     return [by_epoch[number] for number in wanted if number in by_epoch]

@@ -49,10 +49,11 @@ def examine() -> Iterator[Finding]:
         torch, cuda = Torch(trial.facts["version"], trial.facts["cuda"]), try_probe("cuda")
         yield check_cuda(torch, cuda, _gpus_of_the_driver())
         yield (k2 := check_k2(torch, try_probe("k2"), has_gpu="count" in cuda.facts))
+        yield check_loss(try_probe("loss"), k2)
         yield (lhotse := check_lhotse(torch, try_probe("lhotse")))
         yield check_icefall(k2, lhotse)
     else:
-        yield from (Finding(name, "skipped", "It needs torch.") for name in ("CUDA", "k2", "lhotse", "icefall"))
+        yield from (Finding(name, "skipped", "It needs torch.") for name in ("CUDA", "k2", "loss", "lhotse", "icefall"))
     yield check_other_packages(try_probe("others"))
     yield from map(check_program, _PROGRAMS)
 
@@ -126,6 +127,16 @@ def check_k2(torch: Torch, trial: Trial, has_gpu: bool) -> Finding:
     if has_gpu and not trial.facts["with_cuda"]:
         return Finding("k2", "PROBLEM", f"{version} was built without CUDA, so it is of no use on the GPU.", fix)
     return Finding("k2", "ok", f"{version or 'A source build'}, which computed a loss on {trial.facts['device']}")
+
+
+def check_loss(trial: Trial, k2: Finding) -> Finding:
+    device = trial.facts.get("device", "cpu")
+    if not trial.failure:
+        return Finding("loss", "ok", f"The built-in kernels agree with their reference on {device}.")
+    compiler = "triton" if device == "cuda" else "numba"
+    text = f"On {device}, the built-in loss falls back to plain torch, which is slower: {compiler} {trial.failure}."
+    fix = _reinstall(compiler, version_of(compiler), trial) + "\nTriton also needs a C compiler." * (device == "cuda")
+    return Finding("loss", "absent" if k2.status == "ok" else "PROBLEM", text, fix)
 
 
 def check_lhotse(torch: Torch, trial: Trial) -> Finding:

@@ -69,10 +69,23 @@ def lhotse_runs() -> None:
     next(iter(SimpleCutSampler(cuts, max_duration=10.0, world_size=1, rank=0)))
 
 
+def loss_kernels_run() -> None:
+    import torch
+
+    check = _own_module("losses.kernels.self_check").check_against_reference
+    for device in ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]:
+        tell(device=device)
+        check(_own_module(f"losses.kernels.{device}"), torch.device(device), torch.float32)
+
+
+def _own_module(name: str) -> Any:
+    sys.path.append(str(Path(__file__).parents[2]))  # recipe_guard may be running from a bare checkout
+    return importlib.import_module(f"recipe_guard.{name}")
+
+
 def icefall_imports() -> None:
     if not importlib.util.find_spec("k2"):
-        sys.path.append(str(Path(__file__).parents[2]))  # recipe_guard may be running from a bare checkout
-        importlib.import_module("recipe_guard.plugin.stand_in").install()
+        _own_module("plugin.stand_in").install()
     importlib.import_module("icefall.utils")
 
 
@@ -86,6 +99,7 @@ PROBES: dict[str, Callable[[], None]] = {
     "torch": torch_runs,
     "cuda": cuda_runs,
     "k2": k2_runs,
+    "loss": loss_kernels_run,
     "lhotse": lhotse_runs,
     "icefall": icefall_imports,
     "others": others_import,

@@ -40,7 +40,7 @@ def is_fatal(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     """One line. A bare assertion has no message, so show the statement."""
     frames = traceback.extract_tb(error.__traceback__)
-    message = first_line(error)[:200] or (frames[-1].line if frames else "")
+    message = first_line(error)[:200] if str(error).strip() or not frames else frames[-1].line
     return f"{type(error).__name__}: {message}"
 
 

@@ -17,7 +17,7 @@ def band_rows(lm: Tensor, ranges: Tensor) -> Tensor:
 
 
 class _LookUp(torch.autograd.Function):
-    """An embedding into `large_empty`. Unlike a gather's, its backward pass sums half precision in float32 on CUDA."""
+    """An embedding into `large_empty`. Unlike a gather's, its backward pass sums half precision in float32."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, rows: Tensor) -> Tensor:
@@ -31,4 +31,6 @@ class _LookUp(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         (rows,) = ctx.saved_tensors
         options = {"num_weights": ctx.table_size, "padding_idx": -1, "scale_grad_by_freq": False}
-        return torch.ops.aten.embedding_dense_backward(gradients[0], rows, **options), None
+        (gradient,) = gradients  # on CUDA, the kernel widens it by itself
+        wide = gradient if gradient.is_cuda else gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        return torch.ops.aten.embedding_dense_backward(wide, rows, **options).to(gradient.dtype), None

@@ -2,7 +2,6 @@
 
 import ast
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from recipe_guard.data.foreign_cuts import SHAR_ORIGIN
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.errors import RecipeError, UsageError, first_line
-from recipe_guard.files import numbered_lines, write_bytes
+from recipe_guard.files import numbered, numbered_lines, write_bytes
 from recipe_guard.plugin.script import parse
 
 _BATCHES_IN_AN_EPOCH = 50  # at the least, when the batch size is ours to choose
@@ -58,9 +57,7 @@ class Recipe:
             raise RecipeError(f"{self._exp_dir} has no epoch-N.pt. Train first.")
         trained = _load(self._exp_dir / f"epoch-{epoch}.pt")
         self._check_tokenizer()
-        for method in methods or self._default_methods(trained):
-            if not (script := self._script_for(method)):
-                raise UsageError(f"Neither decode.py nor ctc_decode.py of {self._folder} has the method {method}.")
+        for method, script in self.scripts_for(methods or self._default_methods(trained)).items():
             its = self._places() | self._model_flags(trained) | {"--avg": 1, "--use-averaged-model": False}
             its |= {"--decoding-method": method, "--method": method, "--max-duration": self._max_duration()}
             its |= {flag: value for flag, value in settings.items() if value is not None} | {"--epoch": epoch}
@@ -69,6 +66,12 @@ class Recipe:
                 known |= _declared_flags(self._train_script, "add_model_arguments")
             ours = {"--test-cuts": self._data.prepared(self._data.cuts(split))}
             yield [*_spell(ours), str(script), *_spell(its, known), *flags]
+
+    def scripts_for(self, methods: Sequence[str]) -> dict[str, Path]:
+        scripts = {method: script for method in methods if (script := self._script_for(method))}
+        if unknown := [method for method in methods if method not in scripts]:
+            raise UsageError(f"Neither decode.py nor ctc_decode.py of {self._folder} has the method {unknown[0]}.")
+        return scripts
 
     def _flags_of(self, script: Path) -> set[str]:
         files = [script, *script.resolve().parent.glob("*data*module*.py")]
@@ -85,10 +88,10 @@ class Recipe:
         return min(math.ceil(wanted), _USUAL_MAX_DURATION)
 
     def _last_epoch(self) -> int | None:
-        return max(_numbered(self._exp_dir, "epoch"), default=None)
+        return max(numbered(self._exp_dir, "epoch"), default=None)
 
     def _resumption(self, known: set[str]) -> dict[str, Any]:
-        epochs, steps = _numbered(self._exp_dir, "epoch"), _numbered(self._exp_dir, "checkpoint")
+        epochs, steps = numbered(self._exp_dir, "epoch"), numbered(self._exp_dir, "checkpoint")
         last_epoch = _load(epochs[max(epochs)]) if epochs else {}
         if steps and "--start-batch" in known and max(steps) > last_epoch.get("batch_idx_train", 0):
             _load(steps[max(steps)])
@@ -96,7 +99,7 @@ class Recipe:
         return {"--start-epoch": max(epochs) + 1} if epochs else {}
 
     def _claim_exp_dir(self) -> None:
-        if _numbered(self._exp_dir, "epoch") or _numbered(self._exp_dir, "checkpoint"):
+        if numbered(self._exp_dir, "epoch") or numbered(self._exp_dir, "checkpoint"):
             self._check_tokenizer()
         else:
             write_bytes(self._exp_dir / "bpe.model", self._data.prepared(self._data.bpe_model).read_bytes())
@@ -151,11 +154,6 @@ def _declared_flags(file: Path, function: str | None = None) -> set[str]:
 
 def _mentions(script: Path, name: str) -> bool:
     return name.encode() in script.read_bytes()
-
-
-def _numbered(exp_dir: Path, kind: str) -> dict[int, Path]:
-    matches = {path: re.fullmatch(rf"{kind}-(\d+)\.pt", path.name) for path in exp_dir.glob(f"{kind}-*.pt")}
-    return {int(match[1]): path for path, match in matches.items() if match}
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from recipe_guard.budget import Amount
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.ledger import Row, Tally, read_ledger
 from recipe_guard.data.limits import THRESHOLDS, Limits, Threshold, flag_of
+from recipe_guard.data.stages import STAGES
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.files import read_json, read_jsonl
 from recipe_guard.report.damage import Damage
 
 _EXAMPLES = 10
-_STAGES = ("import", "fbank", "bpe", "limits")
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Split:
     def losses(self) -> list[tuple[str, Amount]]:
         """In the order of the stages."""
         return [
-            (stage, self.lost_at[stage]) for stage in dict.fromkeys([*_STAGES, *self.lost_at]) if stage in self.lost_at
+            (stage, self.lost_at[stage]) for stage in dict.fromkeys([*STAGES, *self.lost_at]) if stage in self.lost_at
         ]
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recipe_guard.data.layout import DataDir
+from recipe_guard.files import numbered
 from recipe_guard.history import HISTORY_FILE, Past, read_history
 from recipe_guard.report.corpus import Corpus, read_corpus
 from recipe_guard.report.damage import Damage
@@ -48,7 +49,8 @@ class Facts:
 
     @property
     def ranking_is_stale(self) -> bool:
-        return (self.exp_dir / RANKING_FILE).stat().st_mtime < self.history.trained_until
+        limited_at = self.data.limits.stat().st_mtime if self.data.limits.exists() else 0
+        return (self.exp_dir / RANKING_FILE).stat().st_mtime < max(self.history.trained_until, limited_at)
 
     @property
     def current_scores(self) -> list[Score]:
@@ -68,7 +70,6 @@ def gather(data: DataDir, exp_dir: Path, failed_stage: str | None = None) -> Fac
             has_other_tokenizer = own.read_bytes() != data.bpe_model.read_bytes()
     for score in scores:
         score.why_stale = _why_stale(score, history, failed_stage)
-    epochs = [number for path in exp_dir.glob("epoch-*.pt") if (number := epoch_of(path.name)) is not None]
     return Facts(
         data,
         exp_dir,
@@ -76,7 +77,7 @@ def gather(data: DataDir, exp_dir: Path, failed_stage: str | None = None) -> Fac
         corpus,
         history,
         events,
-        max(epochs, default=None),
+        max(numbered(exp_dir, "epoch"), default=None),
         scores,
         unfinished_decodings(exp_dir),
         ranking,

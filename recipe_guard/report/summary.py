@@ -24,6 +24,8 @@ def summarize(facts: Facts, verdict: Verdict) -> Iterator[str]:
     if ranking := facts.ranking:
         count = plural(ranking.standing_out, "training transcript") if ranking.standing_out else "no transcript"
         yield f"  The model doubts {count}; those that it fits worst are in {facts.exp_dir / ranking.list_name}."
+        if facts.ranking_is_stale:
+            yield "  That list is OUT OF DATE: the model or the data have changed since."
 
     yield f"\nResults ({facts.exp_dir}/decode)"
     for score in facts.scores:

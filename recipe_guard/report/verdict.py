@@ -11,7 +11,7 @@ from recipe_guard.report.facts import Facts, epoch_of
 Level = Literal["done", "caution", "failed"]
 
 _USELESS_WER = 80.0
-_SEE_OUTPUT = "The command's own output has the error."
+_SEE_OUTPUT = "The command's own output says why. If it was interrupted, the same command resumes it."
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class Verdict:
     cautions: list[str]  # whatever else bears on how far to trust the run
 
 
-def judge(facts: Facts, max_rejected: float) -> Verdict:
-    level, title, reasons = _outcome(facts, _over_budget(facts, max_rejected))
+def judge(facts: Facts, max_rejected: float, allow_missing: bool = False) -> Verdict:
+    level, title, reasons = _outcome(facts, _over_budget(facts, max_rejected), allow_missing)
     cautions = [caution for caution in _cautions(facts) if caution not in reasons]
     return Verdict("caution" if level == "done" and cautions else level, title, reasons, cautions)
 
 
-def _outcome(facts: Facts, over_budget: list[str]) -> tuple[Level, str, list[str]]:
+def _outcome(facts: Facts, over_budget: list[str], allow_missing: bool) -> tuple[Level, str, list[str]]:
     failed, scores, trouble = facts.failed_stage, facts.current_scores, _training_trouble(facts)
     if over_budget:
         return "failed" if failed else "caution", "Preparation rejected more than its budget", over_budget
@@ -42,7 +42,8 @@ def _outcome(facts: Facts, over_budget: list[str]) -> tuple[Level, str, list[str
         reasons = [
             f"{split}: {done:,} of {plural(due, 'utterance')} were decoded." for split, (done, due) in counts.items()
         ]
-        return "failed", "The score is incomplete", [*reasons, "The words of the rest count as deleted."]
+        level: Level = "caution" if allow_missing and not failed else "failed"
+        return level, "The score is incomplete", [*reasons, "The words of the rest count as deleted."]
     if failed == "decode":
         older = ["The scores below may be from an earlier run."] if scores else []
         return "failed", "Decoding failed", [*_unfinished_decoding(facts), _SEE_OUTPUT, *older]
@@ -110,6 +111,8 @@ def _cautions(facts: Facts) -> Iterator[str]:
         if min(score.result["wer"] for score in scores) >= _USELESS_WER:
             yield "The model recognises next to nothing. Look at the loss curves: it may need more epochs or data."
         yield from _older_weights(facts)
+        if not facts.corpus and (facts.exp_dir / "run.json").exists():
+            yield f"{facts.data.root} holds no prepared data, so the scores were not checked against the test sets."
     if facts.has_other_tokenizer:
         yield f"{facts.exp_dir} was trained with another tokenizer than {facts.data.root} has now."
     yield from facts.damage

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from recipe_guard.data.kaldi_table import read_entries
+from recipe_guard.data.kaldi_table import read_ids
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import Json, file_digest, read_json, write_json, write_lines
 
@@ -79,7 +79,8 @@ def _line(suspect: Suspect, ranking: Ranking) -> str:
     doubt = f"a model's suspicion, not a verdict: misfit {suspect.misfit:.2f} {strength}"
     if suspect.rejected:
         doubt += f", already left out as {suspect.rejected}"
-    return " ".join(f"{suspect.id} {doubt} | {suspect.source} | text: {suspect.text} | heard: {suspect.heard}".split())
+    name = f'"{suspect.id}"' if " " in suspect.id else suspect.id
+    return " ".join(f"{name} {doubt} | {suspect.source} | text: {suspect.text} | heard: {suspect.heard}".split())
 
 
 def _free_list(exp_dir: Path, excluded: Collection[str]) -> Path:
@@ -90,7 +91,7 @@ def _free_list(exp_dir: Path, excluded: Collection[str]) -> Path:
         if not path.exists():
             return True
         is_untouched = earlier and (earlier.list_name, earlier.list_digest) == (path.name, file_digest(path))
-        return bool(is_untouched) and not all(entry.key in excluded for entry in read_entries(path))
+        return bool(is_untouched) and not all(name in excluded for name in read_ids(path))
 
     names = itertools.chain(["suspects.txt"], (f"suspects-{number}.txt" for number in itertools.count(2)))
     return next(filter(is_free, (exp_dir / name for name in names)))

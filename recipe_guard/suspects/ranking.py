@@ -20,17 +20,16 @@ from recipe_guard.decode.options import SearchOptions
 from recipe_guard.decode.recognizer import Recognizer
 from recipe_guard.errors import RecipeError
 from recipe_guard.feasibility import BLANK_ID, usual_output_frames
-from recipe_guard.files import digest, file_digest
+from recipe_guard.files import digest, file_digest, numbered
 from recipe_guard.guards import batch as batches
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.failures import is_out_of_memory, release_memory
 from recipe_guard.guards.model_state import device_of
 from recipe_guard.guards.screen import Screen
 from recipe_guard.losses.backend import transducer_loss_backend
-from recipe_guard.suspects.listing import Ranking, Suspect, earlier_ranking, write_ranking
+from recipe_guard.suspects.listing import RANKING_FILE, Ranking, Suspect, earlier_ranking, write_ranking
 from recipe_guard.suspects.misfit import choose_epochs, misfit
 from recipe_guard.suspects.reading import read_batches
-from recipe_guard.train import checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ _REJECTED_FOR_TEXT = ("infeasible", "too_many_tokens", "too_few_tokens")
 
 
 def rank_suspects(data: DataDir, exp_dir: Path, top: int | None, options: SearchOptions) -> Ranking:
-    by_epoch = checkpoints.numbered(exp_dir, "epoch")
+    by_epoch = numbered(exp_dir, "epoch")
     if not by_epoch:
         raise RecipeError(f"{exp_dir} has no epoch-N.pt. Train first, or name another --exp-dir.")
     chosen = {epoch: by_epoch[epoch] for epoch in choose_epochs(list(by_epoch))}
@@ -52,6 +51,7 @@ def rank_suspects(data: DataDir, exp_dir: Path, top: int | None, options: Search
     earlier = earlier_ranking(exp_dir)
     if earlier and earlier.fingerprint == fingerprint and (exp_dir / earlier.list_name).exists():
         log.info("suspects: the data and the checkpoints are unchanged, so there is nothing to do.")
+        (exp_dir / RANKING_FILE).touch()  # the report goes by its time
         return earlier
 
     names = [path.name for path in chosen.values()]

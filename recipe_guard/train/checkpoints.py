@@ -1,7 +1,6 @@
 """Checkpoints: atomic, never non-finite, and tied to the tokenizer and features that they were trained with."""
 
 import errno
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +11,16 @@ import torch
 from recipe_guard.data.layout import FEATURE_SETTINGS
 from recipe_guard.data.tokenizer import Tokenizer
 from recipe_guard.errors import RecipeError, TrainingStopped, first_line
-from recipe_guard.files import FORMAT_VERSION, atomic, check_format_version, digest, read_json, write_bytes, write_json
+from recipe_guard.files import (
+    FORMAT_VERSION,
+    atomic,
+    check_format_version,
+    digest,
+    numbered,
+    read_json,
+    write_bytes,
+    write_json,
+)
 from recipe_guard.guards.model_state import non_finite_names
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.settings import ModelSettings, Size
@@ -31,12 +39,6 @@ def write_run(exp_dir: Path, settings: ModelSettings, tokenizer: Tokenizer, seed
 def read_run(exp_dir: Path) -> tuple[ModelSettings, int, str]:
     run = read_json(exp_dir / RUN_FILE)
     return settings_of(run), run["seed"], run["precision"]
-
-
-def numbered(exp_dir: Path, kind: str) -> dict[int, Path]:
-    """The files `epoch-N.pt` or `checkpoint-N.pt`, by rising N."""
-    matches = (re.fullmatch(rf"{kind}-([0-9]+)\.pt", path.name) for path in exp_dir.glob("*.pt"))
-    return dict(sorted((int(match[1]), exp_dir / match[0]) for match in matches if match))
 
 
 def save(path: Path, model: AsrModel, tokenizer: Tokenizer, training_state: Checkpoint) -> None:

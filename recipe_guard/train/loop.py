@@ -10,7 +10,7 @@ from recipe_guard.console import log_to_console, log_to_file, progress
 from recipe_guard.data.buckets import Buckets
 from recipe_guard.data.loader import Augmentation, minding_workers, seed_everything
 from recipe_guard.errors import ModelFailed, RecipeError, TrainingStopped
-from recipe_guard.files import locked, remove_partial_files
+from recipe_guard.files import locked, numbered, remove_partial_files
 from recipe_guard.guards.batch import Batch
 from recipe_guard.guards.failures import is_fatal
 from recipe_guard.guards.ranks import Ranks
@@ -131,6 +131,6 @@ class Loop:
             log.info(f"Saved {run.save(f'checkpoint-{run.position.step}.pt', together)}.")
             self._saved_step = run.position.step
             if run.ranks.rank == 0:
-                by_step = checkpoints.numbered(self._options.exp_dir, "checkpoint")
+                by_step = numbered(self._options.exp_dir, "checkpoint")
                 for path in list(by_step.values())[: -self._options.keep_last_k]:
                     path.unlink()

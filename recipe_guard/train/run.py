@@ -1,6 +1,7 @@
 """Putting a training run together: from the options and the last checkpoint to a model, a guard and a plan."""
 
 import logging
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from recipe_guard.budget import Amount
 from recipe_guard.data.buckets import Buckets
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
@@ -140,6 +142,7 @@ class Run:
     def _plan(self, hours: float, stored: dict[str, Any] | None) -> None:
         """What `auto` chose once is kept, so that a resumed run carries on as it began."""
         options, train = self.options, self.train
+        self._cuts = len(train.seconds), round(math.fsum(train.seconds), 1)
         self._batching = digest(self.feed.fingerprint(), options.max_duration, options.num_buckets, options.seed)
         require_same(self.ranks, "cuts, batching or workers", (self._batching, self.feed.readers))
         if stored and stored["batching"] == self._batching:
@@ -147,7 +150,7 @@ class Run:
             self._memory_scan().check(self.buckets)
         else:
             self.buckets = self._choose_buckets()
-            if stored:
+            if stored and self.position.batches_done:
                 self.position.batches_done, self.position.bookmark = 0, None
                 log.warning("The cuts or the batching differ from the checkpoint's, so its epoch starts again.")
         batches = self.feed.count_batches(self.buckets)
@@ -158,6 +161,12 @@ class Run:
         given = {name: value for name in asdict(automatic) if (value := getattr(options, name)) is not None}
         self.schedule = sizing.Schedule(**(stored["schedule"] if stored else asdict(automatic)) | given)
         self.num_epochs = options.num_epochs or epochs
+        if stored and self.position.epoch > self.num_epochs and stored.get("cuts", self._cuts) != self._cuts:
+            raise RecipeError(
+                f"{options.exp_dir} has finished training on {Amount(*stored['cuts'])}, and the data now has "
+                f"{Amount(*self._cuts)}. To train on those, use a new --exp-dir or raise --num-epochs. To decode the "
+                "model as it is, pass --stage 2."
+            )
         self.objective.usual_frames = (
             stored["usual_frames"] if stored else _OUTPUT_FRAMES_PER_SECOND * sum(train.seconds) / batches
         )
@@ -186,6 +195,7 @@ class Run:
         """Rank 0 writes. If that fails, every rank stops, unless they are no longer `together`."""
         path, position, failure = self.options.exp_dir / name, self.position, None
         plan = {"size": self.size, "batching": self._batching, "usual_frames": self.objective.usual_frames}
+        plan["cuts"] = self._cuts
         bookmark = {"bookmark": position.bookmark} if position.bookmark else {}
         state = {
             "optimizer": self.optimizer.state_dict(),

@@ -7,6 +7,10 @@ import pytest
 from builders import score
 from commands import run
 
+from recipe_guard import Policy
+from recipe_guard.history import read_history
+from recipe_guard.plugin.books import Books
+
 
 @pytest.fixture
 def stored(tmp_path):
@@ -33,3 +37,13 @@ def test_the_run_decodes_as_it_did_and_resumes(stored):
     log = run("train", "--num-epochs", 2, "--max-duration", 1, cwd=stored).err
     assert "Resuming from exp/epoch-1.pt" in log
     assert "Trained on 6 utterances" in log
+
+
+def test_the_shards_history_suspects_and_plugin_state_open(stored):
+    shutil.copytree(Path(__file__).with_name("v1_additions"), stored, dirs_exist_ok=True)
+    assert [point.step for point in read_history(stored / "exp").train] == [8]
+    assert "those that it fits worst are in exp/suspects.txt" in run("report", cwd=stored).out
+    assert "Trained on 6" in run("train", "--shar", "true", "--num-epochs", 2, "--max-duration", 1, cwd=stored).err
+    books = Books(Policy())
+    books.params.update(exp_dir=stored / "exp", batch_idx_train=9)
+    assert books.record.rejected["dev"]["dev-003"].code == "non_finite_features"

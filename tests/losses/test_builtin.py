@@ -194,3 +194,10 @@ def test_indices_out_of_range_never_reach_a_kernel(change, complaint):
         builtin.rnnt_loss_smoothed(torch.zeros(1, 3, 5), torch.zeros(1, 4, 5), **common)
     with pytest.raises(ValueError, match=complaint):
         builtin.rnnt_loss_pruned(torch.zeros(1, 4, 3, 5), ranges=torch.arange(3).expand(1, 4, 3), **common)
+
+
+def test_pruning_sums_bf16_gradients_in_float32():
+    lm = torch.ones(1, 2, 4, dtype=torch.bfloat16, requires_grad=True)
+    ranges = torch.arange(2).expand(1, 1000, 2)
+    builtin.do_rnnt_pruning(torch.ones(1, 1000, 4), lm, ranges)[1].sum().backward()
+    assert lm.grad.unique().tolist() == [1000]  # a running sum in bf16 stops at 256

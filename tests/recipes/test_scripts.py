@@ -1,12 +1,16 @@
 """prepare.sh, run.sh and the recipes, from another directory."""
 
+import os
 import re
+import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from builders import WORDS, ledger, score, speak, speech_dir, verdicts, wav
-from commands import ROOT, SHARED, prepare, run, script
+from commands import ROOT, SHARED, prepare, run, script, wait_until
 
 from recipe_guard.cli import cli
 from recipe_guard.files import read_json
@@ -54,6 +58,8 @@ def test_the_demo_then_a_users_own_data(tmp_path):
         ("run.sh stray", "expected an option"),
         ("run.sh --use-fp16 yes", "must be true or false"),
         ("run.sh --stage one", "whole numbers"),
+        ("run.sh --decoding-method greedy", "'greedy' is not one of"),
+        ("run.sh --icefall-recipe nowhere", "has no train.py"),
         ("run.sh --recipe timit", "no recipe 'timit'"),
         ("run.sh --test x", "name the training data"),
         ("run.sh --train nowhere", "does not exist"),
@@ -78,6 +84,22 @@ def test_the_scripts_and_the_commands_have_the_same_defaults(tmp_path):
 
 
 @pytest.mark.needs("git")
+def test_a_killed_stage_gets_a_report_but_a_run_under_way_keeps_its_own(prepared, tmp_path):
+    flags, report = ("--stage", 1, "--data-dir", prepared, "--num-epochs", 1000), tmp_path / "exp/report.html"
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = [ROOT / "run.sh", *map(str, flags)]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | path, stderr=subprocess.DEVNULL) as driver:
+        wait_until((tmp_path / "exp/epoch-1.pt").exists)
+        try:
+            assert "its report is left as it is" in script("run.sh", *flags, cwd=tmp_path, code=1).err
+            assert not report.exists()
+        finally:
+            (trainer,) = Path(f"/proc/{driver.pid}/task/{driver.pid}/children").read_text().split()
+            os.kill(int(trainer), signal.SIGKILL)
+    assert driver.returncode == 137
+    assert "it was killed" in report.read_text()
+
+
 def test_an4_from_a_checkout(tmp_path):
     corpus = tmp_path / "an4"
     (corpus / "etc").mkdir(parents=True)

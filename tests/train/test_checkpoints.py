@@ -12,6 +12,7 @@ from builders import assert_same_weights, weights
 from commands import run, start, wait_until
 
 from recipe_guard.data.tokenizer import Tokenizer
+from recipe_guard.files import numbered
 from recipe_guard.train import checkpoints
 
 FLAGS = ("--num-epochs", 2, "--max-duration", 6, "--save-every-n", 3, "--keep-last-k", 2, "--tensorboard", "false")
@@ -24,7 +25,7 @@ def uninterrupted(once, prepared):
 
 
 def steps_saved(exp):
-    return max(checkpoints.numbered(exp, "checkpoint"), default=0)
+    return max(numbered(exp, "checkpoint"), default=0)
 
 
 def children_of(command):
@@ -148,3 +149,12 @@ def test_a_killed_loader_ends_the_run_instead_of_hanging_it(prepared, tmp_path):
     wait_until(lambda: steps_saved(tmp_path))
     os.kill(children_of(training)[0], signal.SIGKILL)
     assert "--num-workers" in training.wait(timeout=60).expecting(1, traceback=True).err
+
+
+def test_a_finished_run_does_not_pass_for_one_on_other_data(data, tmp_path):
+    command = "train", "--data-dir", data, "--exp-dir", tmp_path / "exp", "--num-epochs", 1
+    run(*command)
+    assert "All 1 epochs are trained" in run(*command, "--max-duration", 5).err
+    (tmp_path / "exclude").write_text("train-001\n")
+    run("limits", "--data-dir", data, "--exclude", tmp_path / "exclude")
+    assert "the data now has 89 utterances" in run(*command, code=1).err

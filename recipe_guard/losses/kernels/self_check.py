@@ -7,7 +7,7 @@ from recipe_guard.losses.kernels import reference
 from recipe_guard.losses.kernels.interface import Kernels
 
 _BLANK_ID = 0
-_CLASSES = 531  # more than one block of a CUDA kernel, and no multiple of any vector's width
+_CLASSES = 531, 528  # more than one block of a CUDA kernel. Triton compiles another for a multiple of 16
 _FRAMES, _WIDTH = 5, 40  # wider than a warp, so that threads must wait for each other
 _TOLERANCE = 1e-4
 
@@ -28,12 +28,15 @@ def _results(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> dict
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
-    logits, symbols = (3 * noise(3, _CLASSES)).to(dtype), torch.tensor([7, _BLANK_ID, _CLASSES - 1], device=device)
-    emit, blank, norms = kernels.score_arcs(logits, symbols, _BLANK_ID)
-    results = {
-        "Arc scores": torch.stack([emit, blank]),
-        "Gradients": kernels.logit_gradients(logits, symbols, _BLANK_ID, norms, noise(3), noise(3)),
-    }
+    results: dict[str, Tensor] = {}
+    for classes in _CLASSES:
+        logits, symbols = (3 * noise(3, classes)).to(dtype), torch.tensor([7, _BLANK_ID, classes - 1], device=device)
+        emit, blank, norms = kernels.score_arcs(logits, symbols, _BLANK_ID)
+        gradients = kernels.logit_gradients(logits, symbols, _BLANK_ID, norms, noise(3), noise(3))
+        results |= {
+            f"({classes} classes) Arc scores": torch.stack([emit, blank]),
+            f"({classes} classes) Gradients": gradients,
+        }
     starts = torch.tensor([[0, 0, 1, 3, 3], [0, 1, 1, 2, 2]], device=device)
     for emit_takes_a_frame, longest in [(False, _WIDTH + 2), (True, _FRAMES - 1)]:
         arcs = noise(2, _FRAMES, _WIDTH), noise(2, _FRAMES, _WIDTH)
