@@ -17,7 +17,14 @@ import soundfile as sf
 import soxr
 
 from recipe_guard.console import plural, some
-from recipe_guard.data.foreign_cuts import files_behind, has_our_features, load_cut, parts, require_finite
+from recipe_guard.data.foreign_cuts import (
+    files_behind,
+    has_our_features,
+    is_in_a_shard,
+    load_cut,
+    parts,
+    require_finite,
+)
 from recipe_guard.data.layout import FEATURE_SETTINGS, PERTURBED_SPEEDS, SAMPLE_RATE, DataDir, num_frames, speed_suffix
 from recipe_guard.data.ledger import Unusable, Verdict, rejected
 from recipe_guard.data.ownership import claim
@@ -25,7 +32,7 @@ from recipe_guard.data.shar.shards import Damage
 from recipe_guard.data.shar.source import Origin, is_as_in_its_shard
 from recipe_guard.data.stages import Journal, Stage, Tolerance, remove_unused
 from recipe_guard.feasibility import FRAME_SECONDS
-from recipe_guard.files import Json, atomic, digest, read_jsonl, write_jsonl
+from recipe_guard.files import Json, atomic, digest, numbered_lines, read_jsonl, write_jsonl
 from recipe_guard.processes import Workers, run_jobs
 
 if TYPE_CHECKING:
@@ -59,7 +66,7 @@ def run_fbank(data: DataDir, perturb_speed: bool, shar: bool, workers: Workers, 
 
 def _comes_from_shar(data: DataDir) -> bool:
     path = data.imported_cuts("train")
-    return path.exists() and any(map(Origin.of, itertools.islice(read_jsonl(path), 1)))
+    return path.exists() and any(is_in_a_shard(line) for _, line in numbered_lines(path))
 
 
 def _extract(data: DataDir, stage: Stage, perturb_speed: bool, in_place: bool, workers: Workers) -> None:
@@ -119,9 +126,8 @@ def _jobs(cuts: Sequence[Json], speed: float, data: DataDir) -> Iterator[_Job]:
         return _Job(group, speed, folder / f"{digest(FEATURE_SETTINGS, speed, audio, versions)}.lca")
 
     folder = data.features.resolve()
-    if cuts and Origin.of(cuts[0]):
-        yield from map(job, _by_shard(cuts))
-        return
+    yield from map(job, _by_shard(cuts))
+    cuts = [cut for cut in cuts if not Origin.of(cut)]
     # Jobs end at ids chosen by their hash, so a small change to the corpus leaves most jobs as they were.
     share = max(sum(map(seconds, cuts)) / _JOBS_PER_SPLIT, _JOB_SECONDS[0])
     target = min(2 ** math.ceil(math.log2(share)), _JOB_SECONDS[1])

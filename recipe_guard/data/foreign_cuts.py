@@ -16,6 +16,11 @@ SHAR_ORIGIN = "shar_origin"  # in the `custom` of a cut whose data is in a shard
 _KALDI_COMPATIBLE = ("kaldi-fbank", "kaldifeat-fbank", "fbank")
 
 
+def is_in_a_shard(line: bytes) -> bool:
+    """Of a manifest's line, without parsing it."""
+    return f'"{SHAR_ORIGIN}":'.encode() in line
+
+
 def parts(cut: Json) -> Iterator[Json]:
     """The plain cuts that a cut is made of."""
     if "tracks" in cut:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from recipe_guard.data.foreign_cuts import SHAR_ORIGIN
+from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.errors import RecipeError, UsageError, first_line
@@ -39,7 +39,7 @@ class Recipe:
             raise UsageError(f"{self._train_script} takes no --exp-dir or no BPE model, so only `exec` can run it.")
         if unknown := [flag for flag, value in settings.items() if value is True and flag not in known]:
             raise UsageError(f"{self._train_script} has no {unknown[0]}.")
-        if any(f'"{SHAR_ORIGIN}":'.encode() in line for _, line in numbered_lines(data.prepared(data.cuts("train")))):
+        if any(is_in_a_shard(line) for _, line in numbered_lines(data.prepared(data.cuts("train")))):
             raise UsageError(f"The features of {data.root} lie in your shards. Prepare it again with --shar false.")
         self._claim_exp_dir()
         train_cuts = data.train_manifests()

@@ -9,7 +9,7 @@ import torch
 
 from recipe_guard.data.buckets import Buckets
 from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.foreign_cuts import SHAR_ORIGIN
+from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.loader import Augmentation, load_batches, sample_features
 from recipe_guard.errors import UsageError
@@ -67,8 +67,8 @@ class ManifestFeed:
 
     @classmethod
     def of_train(cls, data: DataDir, loading: Loading) -> "ManifestFeed":
-        table, key = CutTable.read(*data.train_manifests()), f'"{SHAR_ORIGIN}":'.encode()
-        if any(key in line for line in table.lines):
+        table = CutTable.read(*data.train_manifests())
+        if any(map(is_in_a_shard, table.lines)):
             raise UsageError(f"{data.root} was prepared to train from your shards where they lie. Pass --shar true.")
         return cls(table, loading)
 

@@ -1,7 +1,7 @@
 """Training batches from Shar shards. Of each cut, only a few numbers stay in memory."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,11 +17,11 @@ from recipe_guard.data.shar.catalog import Catalog
 from recipe_guard.data.shar.index import Index
 from recipe_guard.data.shar.loader import SharLoader
 from recipe_guard.data.shar.plan import Batching, Plan
-from recipe_guard.data.shar.shards import Shard
+from recipe_guard.data.shar.shards import Damage, Shard
 from recipe_guard.data.shar.survey import read_manifest
 from recipe_guard.errors import RecipeError
 from recipe_guard.files import Json, digest, file_digest
-from recipe_guard.guards.batch import Batch
+from recipe_guard.guards.batch import Batch, Fault
 from recipe_guard.train.corpus import Gate, Split
 from recipe_guard.train.feeds import Loading, Position
 
@@ -54,10 +54,20 @@ class SharFeed:
 
         self._catalog = catalog = Catalog(shards, choose, _name_of)
         gate.lose(catalog.lost, were_seen=True)
-        gate.lose(catalog.unlisted + self._index.unwritten, were_seen=False)
+        gate.lose([*catalog.unlisted, *self._nameless(catalog), *self._index.unwritten], were_seen=False)
         rows = np.flatnonzero(catalog.usable)
         columns = array("q", rows), array("d", catalog.seconds[rows]), array("i", np.asarray(token_counts)[rows])
         return gate.close(Split(_Transcripts(catalog), *columns))
+
+    def _nameless(self, catalog: Catalog) -> Iterator[Fault]:
+        """The cuts of shards whose files all break off. Only the index knows that there were any."""
+        entries = self._index.shards
+        usual_seconds = self.seconds / sum(entry.count - len(entry.skipped) for entry in entries)
+        for entry, shard, known in zip(entries, catalog.shards, catalog.known_counts, strict=True):
+            if known < entry.count and not read_manifest(shard.cuts)[1]:
+                damage = Damage(f"{shard.cuts} and its tar both break off")
+                for index in sorted(set(range(known, entry.count)).difference(entry.skipped)):
+                    yield Fault(f"{shard.cuts}:{index + 1}", damage.code, damage.detail, usual_seconds)
 
     def fingerprint(self) -> str:
         return digest(self._catalog.fingerprint, self._buffer_size)

@@ -329,3 +329,9 @@ def _run_examples():
 def test_the_examples_in_the_docs_run(layouts, tmp_path):
     (tmp_path / "my_shar").symlink_to(layouts / "even")
     Process(_run_examples, cwd=tmp_path).wait().expecting(0)
+
+
+def test_a_caller_who_counts_its_batches_still_gets_new_epochs(layouts):
+    counting, exhausting = (loaders(layouts / "even", world_size=1)[0] for _ in range(2))
+    for _ in range(3):
+        assert list(itertools.islice(counting, len(counting))) == list(exhausting)

@@ -246,5 +246,43 @@ def test_import_enters_what_a_truncated_shard_cost_in_the_ledger(prepared, tmp_p
 def test_the_users_own_folders_are_safe(prepared, data, tmp_path):
     assert "is an input" in run("import", "--train", data / "shar/train", "--data-dir", data, code=2).err
     other = shutil.copytree(prepared, tmp_path / "other", symlinks=True)
-    (other / "shar").mkdir()
+    (other / "shar/train").mkdir(parents=True)
     assert "which it did not make" in run("shar", "--data-dir", other, code=2).err
+
+
+def test_a_field_that_the_user_adds_to_our_shards_is_kept(data):
+    (labels := data / "shar/train/labels.000000.jsonl").write_text("{}\n")
+    run("shar", "--data-dir", data, "--shard-size", 50)
+    assert labels.exists()
+    assert len(list(labels.parent.iterdir())) == 5
+
+
+def test_a_shard_whose_files_all_break_off_does_not_vanish(prepared, data, tmp_path):
+    source = write_shar(tmp_path / "theirs", their_cuts(prepared, "dev"), [8, 8], recording="flac")
+    for path in (*source.glob("*.000001.*"), *data.glob("shar/train/*.000001.*")):
+        path.write_bytes(b"")
+    assert "both break off" in run("import", "--train", source, "--data-dir", tmp_path / "new", code=1).err
+    assert "rejected 20 of 90 utterances" in train(data, tmp_path / "exp", code=1)[0]
+
+
+def test_a_supervision_that_reaches_into_another_cut_is_taken_once(prepared, tmp_path):
+    first, second, *rest = their_cuts(prepared, "dev")
+    overlap = fastcopy(second.supervisions[0], start=first.duration - 0.2, recording_id=first.recording_id)
+    both = fastcopy(first, supervisions=[*first.supervisions, overlap])
+    run(
+        "import",
+        "--train",
+        write_shar(tmp_path / "theirs", [both, second, *rest], [16], recording="flac"),
+        cwd=tmp_path,
+    )
+    assert len(ledger(tmp_path / "data")) == 16
+    assert verdicts(tmp_path / "data") == {"dev-000": "several_supervisions"}
+
+
+def test_cuts_in_shards_and_ordinary_ones_may_share_a_manifest(prepared, tmp_path):
+    everything = their_cuts(prepared, "dev")
+    prepare_shar(tmp_path / "first", "--train", write_shar(tmp_path / "theirs", everything[:8], [8], recording="flac"))
+    mixed = [*read_jsonl(tmp_path / "first/fbank/cuts_train.jsonl.gz"), *(cut.to_dict() for cut in everything[8:])]
+    write_jsonl(tmp_path / "mixed.jsonl", mixed)
+    prepare_shar(tmp_path / "second", "--train", tmp_path / "mixed.jsonl", shar="false")
+    assert len(cuts(tmp_path / "second")) == 16

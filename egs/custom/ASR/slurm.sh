@@ -13,6 +13,10 @@
 #SBATCH --signal=TERM@120
 set -euo pipefail
 
+if [[ " $*" =~ \ --(data|exp)-dir ]]; then
+  echo "Error: set DATA_DIR and EXP_DIR instead of --data-dir and --exp-dir: decoding needs them too." >&2
+  exit 2
+fi
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export MASTER_ADDR=${nodes[0]} MASTER_PORT=${MASTER_PORT:-29500}
 

@@ -38,6 +38,7 @@ class Catalog:
         self.shards, self._name_of = shards, name_of
         self.lost: list[Fault] = []  # wanted, but in the damaged part of a shard
         self.unlisted: list[Fault] = []  # lost with their manifest, so that `choose` never saw them
+        self.known_counts: list[int] = []  # of each shard's cuts, listed or not
         seconds, usable, hashes, counts, ids = array("d"), array("b"), array("q"), [], hashlib.sha256()
         stride = -(-len(shards) // _SHARDS_COUNTED_IN_FULL)
         for number, shard in enumerate(progress(shards, "Checking shards", len(shards))):
@@ -56,6 +57,7 @@ class Catalog:
             seconds.extend(cut["duration"] for cut in found.cuts)
             usable.extend(is_wanted and index < found.readable for index, is_wanted in enumerate(wanted))
             counts.append(len(found.cuts))
+            self.known_counts.append(len(found.cuts) + len(found.unlisted))
         self.seconds, self.usable = np.array(seconds, dtype=float), np.array(usable, dtype=bool)
         self.starts = np.cumsum([0, *counts])  # the first row of each shard, and the end
         ids.update(self.seconds[self.usable].tobytes())
@@ -87,7 +89,7 @@ class Catalog:
 
 def cost_of(faults: Sequence[Fault]) -> str:
     amount = Amount(len(faults), sum(fault.seconds for fault in faults))
-    return f"That costs {amount}: {some([fault.id for fault in faults])}." if faults else "No cut is known to be lost."
+    return f"That costs {amount}: {some([fault.id for fault in faults])}." if faults else "No lost cut can be named."
 
 
 def _fault(name: str, seconds: float, damage: Damage) -> Fault:

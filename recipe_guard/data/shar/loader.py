@@ -3,8 +3,10 @@
 import itertools
 import logging
 import math
+import numbers
+import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -36,7 +38,7 @@ _SAFE_OPTIONS = ("pin_memory", "prefetch_factor", "timeout", "worker_init_fn", "
 
 
 def shar_loader(
-    shards: Source | Sequence[Source],
+    shards: Source | Iterable[Source],
     dataset: Any,
     *,
     max_duration: float | None = None,
@@ -65,12 +67,15 @@ def shar_loader(
         raise TypeError(f"shar_loader does not take {unknown[0]}. To DataLoader it passes {', '.join(_SAFE_OPTIONS)}.")
     if max_duration is None and batch_size is None:
         raise ValueError("Give max_duration, batch_size or both.")
-    sizes = {"max_duration": max_duration, "batch_size": batch_size, "num_buckets": num_buckets}
-    for name, value in (sizes | {"buffer_size": buffer_size, "world_size": world_size}).items():
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} is {value}; it must be above 0.")
+    if max_duration is not None and not 0 < max_duration < math.inf:
+        raise ValueError(f"max_duration is {max_duration}; it must be above 0.")
+    given = {name: n for name, n in {"batch_size": batch_size, "world_size": world_size}.items() if n is not None}
+    for name, count in (given | {"num_buckets": num_buckets, "buffer_size": buffer_size}).items():
+        if not isinstance(count, numbers.Integral) or count < 1:
+            raise ValueError(f"{name} is {count}; it must be above 0, and a whole number.")
 
-    sources: Sequence[Any] = shards if isinstance(shards, list | tuple) else [shards]
+    sources: Iterable[Any] = [shards] if isinstance(shards, str | os.PathLike | Mapping) else shards
+    fields = [fields] if isinstance(fields, str) else fields
     found = [shard for source in sources for shard in find_shards(source, fields)]
     catalog = Catalog(found, partial(_kept, keep) if keep else None)
     if not catalog.usable.any():
@@ -145,7 +150,7 @@ class SharLoader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Naming the epoch of a loaded state keeps the place in it."""
-        if epoch != self.epoch:
+        if epoch != self.epoch or self._is_finished:
             self._start(epoch, [])
 
     def state_dict(self) -> Json:
@@ -155,6 +160,8 @@ class SharLoader(DataLoader[Any]):
 
     def load_state_dict(self, state: Json) -> None:
         """With other numbers of ranks or workers, what is left of the epoch is shared out anew."""
+        if not {"epoch", "legs", "fingerprint"} <= state.keys():
+            raise ValueError(f"This is not the state_dict of a shar_loader: it has the keys {list(state)}.")
         legs = [_Leg(*leg) for leg in state["legs"]]
         if legs and state["fingerprint"] != self._fingerprint:
             log.warning(f"The cuts or the batching differ from the saved ones, so epoch {state['epoch']} starts again.")
@@ -167,6 +174,9 @@ class SharLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         plan, earlier, leg = self._resume()
+        next_epoch = self.epoch + 1
+        if self._rank is None and leg.ranks not in (1, get_world_size()):
+            raise ValueError(f"world_size is {leg.ranks}, which no process group here has, so give the rank too.")
         rank = get_rank() if self._rank is None else self._rank
         if not 0 <= rank < leg.ranks:
             raise ValueError(f"rank is {rank}; with a world_size of {leg.ranks} it must be from 0 to {leg.ranks - 1}.")
@@ -174,14 +184,15 @@ class SharLoader(DataLoader[Any]):
         loaded: Iterator[tuple[Any, list[Fault]]] = itertools.chain(super().__iter__(), itertools.repeat((None, [])))
         for step, (batch, faults) in zip(range(leg.steps, plan.steps), loaded, strict=False):
             self._reached = [*earlier, leg._replace(steps=step + 1)]
+            self._is_finished = step + 1 == plan.steps  # a caller who counts its batches never asks for one more
             if faults:
                 batch = self._report(faults, batch)
             if batch is not None or leg.ranks > 1:
                 yield batch
-        self._start(self.epoch + 1, [])
+        self._start(next_epoch, [])
 
     def _start(self, epoch: int, legs: list[_Leg]) -> None:
-        self.epoch, self._legs, self._reached = epoch, legs, legs
+        self.epoch, self._legs, self._reached, self._is_finished = epoch, legs, legs, False
         self._planned: tuple[Plan, list[_Leg], _Leg] | None = None
 
     def _readers(self) -> tuple[int, int]:
@@ -190,6 +201,8 @@ class SharLoader(DataLoader[Any]):
 
     def _resume(self) -> tuple[Plan, list[_Leg], _Leg]:
         """The plan for the present readers, the legs before it, and how far along it they are."""
+        if self._is_finished:
+            self._start(self.epoch + 1, [])
         readers = self._readers()
         if not self._planned or self._planned[2][:2] != readers:
             earlier, wanted = list(self._legs), self._catalog.usable.copy()

@@ -79,6 +79,10 @@ def _entry_offsets(tar: Path) -> Sequence[int]:
     return array("q", [0, *(member.end for member in tar_headers.members(tar))][::2])
 
 
+def _paths(given: PathLike | Iterable[PathLike]) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+
+
 def is_shar(folder: Path) -> bool:
     return folder.is_dir() and not (folder / "wav.scp").exists() and "cuts" in _files_in(folder)
 
@@ -86,7 +90,7 @@ def is_shar(folder: Path) -> bool:
 def find_shards(source: PathLike | Mapping[str, Iterable[PathLike]], fields: Collection[str] | None) -> list[Shard]:
     """Of a folder, or of lists of files by field. `fields` chooses among those that are there."""
     if isinstance(source, Mapping):
-        where, files = "The list of shards", {field: list(map(Path, paths)) for field, paths in source.items()}
+        where, files = "The list of shards", {field: _paths(paths) for field, paths in source.items()}
     elif Path(source).is_dir():
         where, files = str(source), _files_in(Path(source))
     else:

@@ -49,10 +49,18 @@ def audit_shar(folder: Path, max_overrun: float) -> Iterator[Utterance]:
     field = _field_to_use(folder, shards)
     for shard in progress([shard.only(field) for shard in shards], "Checking shards", len(shards)):
         found = survey(shard, count_entries=True)
+        if not found.has_known_end:
+            raise RecipeError(
+                f"{shard.cuts} and {shard.fields[field]} both break off, so what they have lost cannot be counted. "
+                "Restore them, or write the shard again."
+            )
         files = str(shard.cuts.absolute()), field, str(shard.fields[field].absolute()), file_digest(shard.cuts)
         damaged = rejected(found.damage.code, found.damage.detail) if found.damage else None
         for index, cut in enumerate(found.cuts):
+            lengths = {own.get("id"): own.get("duration", 0.0) for own in cut.get("supervisions") or []}
             for utterance in audit_cut(_with_only(field, cut), f"{shard.cuts}:{index + 1}", max_overrun):
+                # Every cut of a shard starts at 0 s, so only its length tells two copies of a supervision to be one.
+                utterance.place = "", lengths.get(utterance.id, 0.0)
                 utterance.judge(damaged if index >= found.readable else None)
                 if utterance.cut and not utterance.is_rejected:
                     _adopt(utterance, Origin(*files, index, _essence(cut)))

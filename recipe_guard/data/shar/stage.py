@@ -3,6 +3,7 @@
 import errno
 import logging
 import random
+import re
 import shutil
 import tarfile
 from collections import defaultdict
@@ -30,6 +31,7 @@ from recipe_guard.processes import Workers, run_jobs
 log = logging.getLogger(__name__)
 
 _USUAL_SHARD_SIZE = 1000  # cuts: some 100 MB of features
+_OUR_FILE = re.compile(r"cuts\.\d+\.jsonl\.gz|features\.\d+\.tar")  # a user may add fields beside them
 _FEWEST_SHARDS = 16  # so that shuffling them means something
 
 
@@ -45,7 +47,7 @@ class _Job:
 
 def run_shar(data: DataDir, shard_size: int | None, workers: Workers, max_rejected: float) -> None:
     table, versions = CutTable.read(*data.train_manifests()), manifest_versions(data)
-    claim(data, [data.shar])
+    claim(data, [data.shar_shards, data.shar_index])
     origins = [Origin.of(table.cut(row)) for row in range(len(table))]
     lines = [line for line, origin in zip(table.lines, origins, strict=True) if not origin]
     random.Random(0).shuffle(lines)
@@ -79,7 +81,7 @@ def _write_shards(
     folder = final if final.exists() else scratch
     to_do = [job for job in jobs if not _is_finished(job, folder, results[job.number])]
     expected = {path.name for job in jobs for path in job.files(folder)}
-    strays = [path.name for path in folder.glob("*") if path.name not in expected]
+    strays = [path.name for path in folder.glob("*") if _OUR_FILE.fullmatch(path.name) and path.name not in expected]
     if jobs and folder == final and not to_do and not strays:
         log.info("shar: inputs and options are unchanged, so there is nothing to do.")
     else:
@@ -95,7 +97,7 @@ def _write_shards(
         for job, result in run_jobs(_write_shard, to_do, workers, "Writing shards"):
             results[job.number] = result
             journal.add(f"{version}-{job.number}", result)
-        if jobs:
+        if any(scratch.iterdir()):
             scratch.rename(final)
         else:
             scratch.rmdir()

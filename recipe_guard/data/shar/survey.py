@@ -25,6 +25,7 @@ class Survey:
     readable: int  # how many of those, from the first on, have all their data
     damage: Damage | None = None
     unlisted: dict[str, float] = field(default_factory=dict)  # the seconds of cuts that a damaged manifest has lost
+    has_known_end: bool = True  # or else all its files break off, and nothing says how many cuts it had
 
 
 def survey(shard: Shard, count_entries: bool) -> Survey:
@@ -36,11 +37,12 @@ def survey(shard: Shard, count_entries: bool) -> Survey:
     ids, result = [cut["id"] for cut in cuts], Survey(cuts, len(cuts))
     if not is_whole:
         result.damage = Damage(f"{shard.cuts} breaks off after {plural(len(cuts), 'cut')}")
-        result.unlisted = _beyond(shard, len(cuts))
+        result.unlisted, result.has_known_end = _beyond(shard, len(cuts)), False
     for path in shard.fields.values():
         if is_whole and _looks_right(path, ids, count_entries):
             continue
         names, has_ended = _tar_names(path) if ".tar" in path.suffixes else _jsonl_names(path)
+        result.has_known_end |= has_ended
         for number, (name, cut_id) in enumerate(zip(names, ids, strict=False), start=1):
             if name != cut_id:
                 raise RecipeError(
