@@ -9,7 +9,13 @@ from toy import Model, make_batch, tokenize
 from recipe_guard.cli import cli
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("egs/*/ASR/*.md")]
-OTHER_FLAGS = {"--name", "--concatenate-cuts", "--drop-last", "--ref-duration", "--use-ctc"}  # a placeholder, and icefall's
+OTHER_FLAGS = {
+    "--name",
+    "--concatenate-cuts",
+    "--drop-last",
+    "--ref-duration",
+    "--use-ctc",
+}  # a placeholder, and icefall's
 
 
 def test_the_guard_example_runs(tmp_path, monkeypatch, capsys):

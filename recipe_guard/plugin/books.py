@@ -26,6 +26,8 @@ class Books:
         self.policy = policy
         self.params: dict[str, Any] = {}  # the script's own, which it keeps changing
         self.history: History | None = None  # on rank 0
+        self.train_cuts = 0  # that the script's sampler is given
+        self.trained_on: int | None = None  # the same, at the last checkpoint
 
     @property
     def is_open(self) -> bool:
@@ -46,7 +48,8 @@ class Books:
                 _set_aside(record.folder)
         self.ranks.gather(None)  # no rank writes before that
         if (state := record.folder / "state.json").exists():
-            record.load_state_dict(read_json(state))
+            record.load_state_dict(stored := read_json(state))
+            self.trained_on = stored.get("train_cuts")
         return record
 
     def leave_out(self, split: str, total: Amount, faults: Sequence[Fault]) -> None:
@@ -62,7 +65,8 @@ class Books:
     def save(self) -> None:
         """icefall's checkpoints stay as they are, so what has been reported is kept apart from them."""
         if self.is_open and self.ranks.rank == 0:
-            write_json(self.record.folder / "state.json", self.record.state_dict())
+            self.trained_on = self.train_cuts
+            write_json(self.record.folder / "state.json", self.record.state_dict() | {"train_cuts": self.train_cuts})
 
 
 def _set_aside(folder: Path) -> None:

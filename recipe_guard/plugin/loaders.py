@@ -106,6 +106,7 @@ class TrainingLoaders:
         self._books.leave_out(split, total, faults)
         if not offered.utterances:
             raise RecipeError(f"{split}: no cut is left to use, of {len(faults):,}. {record.folder} says why.")
+        self._books.train_cuts += offered.utterances * (split == "train")
         log.info(f"{split}: using {offered} of {offered.utterances + len(faults):,}.")
 
     def _fill_the_epoch(self, rehearsal: Rehearsal, trial: Callable[[], Rehearsal | None], args: Any) -> Rehearsal:

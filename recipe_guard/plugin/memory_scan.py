@@ -19,7 +19,11 @@ log = logging.getLogger(__name__)
 
 
 def scan_memory(
-    examiner: Examiner, optimizer: torch.optim.Optimizer, rehearsals: Sequence[Rehearsal], headroom_bytes: int
+    examiner: Examiner,
+    optimizer: torch.optim.Optimizer,
+    rehearsals: Sequence[Rehearsal],
+    headroom_bytes: int,
+    max_duration: float,
 ) -> list[Scanned]:
     """Changes nothing in the model. Batches that do not fit will be run in pieces."""
 
@@ -34,7 +38,8 @@ def scan_memory(
     with same_random_streams(device_of(examiner.passes.model)):
         results = [scanned(batch) for batch in _worst_batches(examiner, rehearsals)]
     if too_big := [result for result in results if result.fitting != result.utterances]:
-        seconds = min((result.fitting or 1) * result.seconds for result in too_big)
+        # lhotse's batches can overshoot max_duration, and would overshoot a smaller one by the same share.
+        seconds = min((each.fitting or 1) * min(each.seconds, max_duration / each.utterances) for each in too_big)
         log.warning(
             "OOM scan: the largest batches of an epoch do not fit in memory. They will be split, which wastes time. "
             f"--max-duration {max(int(seconds), 1)} would fit."

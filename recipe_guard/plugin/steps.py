@@ -86,7 +86,9 @@ class Steps:
         self._screen_dev(examiner)
         if may_probe and self._optimizer is not None:
             optimizer = getattr(self._optimizer, "optimizer", self._optimizer)  # Noam wraps one
-            scanned = scan_memory(examiner, optimizer, self._rehearsals["train"], headroom)
+            scanned = scan_memory(
+                examiner, optimizer, self._rehearsals["train"], headroom, params.get("max_duration", math.inf)
+            )
             if books.history:
                 books.history.scanned(scanned, chosen=False)
         return examiner

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from recipe_guard.errors import RecipeError
 from recipe_guard.guards.results import Result, add_up
 from recipe_guard.plugin import manifests
 from recipe_guard.plugin.admission import Admission
@@ -73,6 +74,7 @@ class Training:
         error: BaseException | None = None
         try:
             self._run(rank=rank, world_size=world_size, args=args)
+            self._refuse_to_pass_for_retrained()
         except BaseException as caught:
             error = caught
             raise
@@ -81,6 +83,14 @@ class Training:
                 self._books.history.ended(error)
         if self._books.is_open and self._books.ranks.rank == 0:
             log.info(self._books.record.summary())
+
+    def _refuse_to_pass_for_retrained(self) -> None:
+        books = self._books
+        if books.is_open and books.ranks.rank == 0 and books.trained_on not in (None, books.train_cuts):
+            raise RecipeError(
+                f"{books.params['exp_dir']} has finished training on {books.trained_on:,} utterances, and the data now "
+                f"has {books.train_cuts:,}. To train on those, use a new --exp-dir or raise --num-epochs."
+            )
 
     def _keep_params(self, get_params: Callable[..., Any], arguments: Arguments) -> Any:
         self._books.params = get_params(**arguments)

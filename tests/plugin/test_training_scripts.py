@@ -127,6 +127,8 @@ def test_limits_reject_what_preparation_rejected(data, tmp_path):
     run("limits", "--data-dir", data, "--exclude", tmp_path / "exclude")
     train_toy(data, tmp_path / "exp", guards=("--limits", data / "limits.json"))
     assert blamed(tmp_path / "exp") == {"train-004": "excluded"}
+    finished = train_toy(data, tmp_path / "exp", "--start-epoch", 2, code=1)
+    assert "has finished training on 89 utterances, and the data now has 90" in finished.err
 
 
 def test_a_loss_that_the_script_hides_is_blamed_on_its_utterance(prepared, tmp_path):
