@@ -63,8 +63,9 @@ class Cluster:
         try:
             from distributed import Client
         except ImportError:
-            raise UsageError("--executor needs Dask: pip install 'recipe-guard[dask]'") from None
-        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # it adds tracebacks to what it raises
+            raise UsageError("--executor needs Dask: pip install distributed") from None
+        for name in ("", ".client", ".batched"):  # these log tracebacks of what they also raise
+            logging.getLogger(f"distributed{name}").setLevel(logging.CRITICAL)
         try:
             return Client(self.address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except ValueError as error:

@@ -9,13 +9,7 @@ from toy import Model, make_batch, tokenize
 from recipe_guard.cli import cli
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("egs/*/ASR/*.md")]
-OTHER_FLAGS = {
-    "--name",
-    "--concatenate-cuts",
-    "--drop-last",
-    "--ref-duration",
-    "--use-ctc",
-}  # a placeholder, and icefall's
+ICEFALL_FLAGS = {"--concatenate-cuts", "--drop-last", "--ref-duration", "--use-ctc"}
 
 
 def test_the_guard_example_runs(tmp_path, monkeypatch, capsys):
@@ -33,6 +27,6 @@ def test_flags_and_links_exist(page):
     flags = {flag for command in cli.commands.values() for option in command.params for flag in option.opts}
     flags |= {f"--{name.replace('_', '-')}" for name in re.findall(r"(?m)(?:^|--)([a-z][\w-]*)[=) ]", scripts)}
     text = page.read_text()
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= flags | OTHER_FLAGS
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= flags | ICEFALL_FLAGS | {"--name"}
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists()
