@@ -111,6 +111,6 @@ def test_no_dask_a_bad_address_and_no_scheduler_are_explained(tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
-        assert "recipe-guard[dask]" in run(*command, address, setup=partial(_without, "distributed"), code=2).err
+        assert "pip install distributed" in run(*command, address, setup=partial(_without, "distributed"), code=2).err
         assert "No Dask scheduler answers" in run(*command, address, setup=_impatient, code=1).err
     assert "is not like tcp://HOST:8786" in run(*command, "tcp://127.0.0.1:port", code=2).err
