@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,3 +66,12 @@ def worst_batches(buckets: Buckets, seconds: Sequence[float], token_counts: Sequ
         (min(size, len(rows)), int(rows[counts[rows].argmax()])) if len(rows) else (0, 0)
         for size, rows in zip(buckets.sizes, members, strict=True)
     ]
+
+
+def longest_first(rows: Sequence[int], seconds: Sequence[float], batch_seconds: float) -> Iterator[list[int]]:
+    """Batches of up to so many padded seconds, for a single pass in which the order does not matter."""
+    ordered, start = sorted(rows, key=lambda row: -seconds[row]), 0
+    while start < len(ordered):
+        size = max(1, int(batch_seconds / max(seconds[ordered[start]], 0.1)))
+        yield ordered[start : start + size]
+        start += size

@@ -11,6 +11,7 @@ import torch
 from lhotse.cut.set import deserialize_cut
 
 from recipe_guard.console import plural, progress
+from recipe_guard.data.buckets import longest_first
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
@@ -118,13 +119,9 @@ class Decoding:
 
     def _batches(self, names: list[str], world_size: int) -> Iterator[list[str]]:
         """Longest first, so that the workers finish together."""
-        seconds = {name: self._table.seconds[self._rows[name]] for name in names}
-        ordered, start = sorted(names, key=lambda name: -seconds[name]), 0
-        limit = min(self._recognizer.options.batch_seconds, sum(seconds.values()) / world_size)
-        while start < len(ordered):
-            size = max(1, int(limit / max(seconds[ordered[start]], 0.1)))
-            yield ordered[start : start + size]
-            start += size
+        table, rows = self._table, [self._rows[name] for name in names]
+        limit = min(self._recognizer.options.batch_seconds, sum(table.seconds[row] for row in rows) / world_size)
+        return ([table.ids[row] for row in batch] for batch in longest_first(rows, table.seconds, limit))
 
     def _work(self, names: list[str]) -> dict[str, Any]:
         """In a worker. A batch that fails, for want of memory or otherwise, is halved."""

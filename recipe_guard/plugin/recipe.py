@@ -57,9 +57,11 @@ class Recipe:
             raise RecipeError(f"{self._exp_dir} has no epoch-N.pt. Train first.")
         trained = _load(self._exp_dir / f"epoch-{epoch}.pt")
         self._check_tokenizer()
-        for method, script in self.scripts_for(methods or self._default_methods(trained)).items():
-            its = self._places() | self._model_flags(trained) | {"--avg": 1, "--use-averaged-model": False}
-            its |= {"--decoding-method": method, "--method": method, "--max-duration": self._max_duration()}
+        scripts = self.scripts_for(methods or self._default_methods(trained))
+        of_the_model, max_duration = self._places() | self._model_flags(trained), self._max_duration()
+        for method, script in scripts.items():
+            its = of_the_model | {"--avg": 1, "--use-averaged-model": False}
+            its |= {"--decoding-method": method, "--method": method, "--max-duration": max_duration}
             its |= {flag: value for flag, value in settings.items() if value is not None} | {"--epoch": epoch}
             known = self._flags_of(script)
             if _mentions(script, "add_model_arguments"):

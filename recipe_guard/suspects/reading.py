@@ -3,13 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
-import torch
-
+from recipe_guard.data.buckets import longest_first
 from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.fbank import fbank_of_audio
-from recipe_guard.data.loader import NamedCut, load_batch, load_batches, load_features
+from recipe_guard.data.loader import NamedCut, features_from_shard, load_batch, load_batches
 from recipe_guard.data.shar.shards import Damage
 from recipe_guard.data.shar.source import Origin, is_as_in_its_shard
 from recipe_guard.files import Json
@@ -25,7 +22,10 @@ def read_batches(table: CutTable, rows: Sequence[int], batch_seconds: float, wor
             by_shard[origin.cuts][row] = origin
         else:
             stored.append(row)
-    yield from filter(None, load_batches(table, _plan(table, stored, batch_seconds), None, workers, guarded=True))
+    yield from filter(
+        None,
+        load_batches(table, list(longest_first(stored, table.seconds, batch_seconds)), None, workers, guarded=True),
+    )
     for origins in by_shard.values():
         yield from _read_shard(table, origins, batch_seconds)
 
@@ -40,20 +40,6 @@ def _read_shard(table: CutTable, origins: dict[int, Origin], batch_seconds: floa
     first = origins[rows[0]]
     cuts = dict(zip(rows, first.shard.read(origins[row].index for row in rows), strict=True))
     readable = [row for row in rows if not isinstance(cuts[row], Damage)]
-    features_of = load_features if first.field == "features" else _fbank
-    for batch in _plan(table, readable, batch_seconds):
+    for batch in longest_first(readable, table.seconds, batch_seconds):
         named = [NamedCut(table.ids[row], table.seconds[row], "", partial(cuts.get, row)) for row in batch]
-        yield load_batch(named, None, guarded=True, features_of=features_of)
-
-
-def _fbank(cut: Any) -> torch.Tensor:
-    return torch.from_numpy(fbank_of_audio(cut.load_audio(), cut.sampling_rate))
-
-
-def _plan(table: CutTable, rows: list[int], batch_seconds: float) -> list[list[int]]:
-    ordered, start, plan = sorted(rows, key=lambda row: -table.seconds[row]), 0, []
-    while start < len(ordered):
-        size = max(1, int(batch_seconds / max(table.seconds[ordered[start]], 0.1)))
-        plan.append(ordered[start : start + size])
-        start += size
-    return plan
+        yield load_batch(named, None, guarded=True, features_of=features_from_shard)
