@@ -1,7 +1,9 @@
 """Keeping ranks in step: each works alone, then all vote, then one reduction joins their gradients."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+import atexit
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -20,16 +22,16 @@ class Ranks:
         is_distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if is_distributed else 0
         self.world_size = dist.get_world_size() if is_distributed else 1
-        # Votes go over the CPU: they need no wait for the GPU, and still work after a CUDA error.
-        needs_group = self.world_size > 1 and dist.get_backend() != "gloo"
-        self._votes = dist.new_group(backend="gloo") if needs_group else None
+        if self.world_size > 1:
+            # Votes go over the CPU: they need no wait for the GPU, and still work after a CUDA error.
+            self._cpu_group = _new_cpu_group()
 
     def gather(self, value: T) -> list[T]:
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
         with self._in_contact():
-            dist.all_gather_object(values, value, self._votes)
+            dist.all_gather_object(values, value, self._cpu_group())
         return values
 
     def average_gradients(self, parameters: Sequence[nn.Parameter], unused: Collection[int] = ()) -> None:
@@ -41,7 +43,9 @@ class Ranks:
             group = [parameter for parameter in used if parameter.dtype == dtype]
             flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in group])
             with self._in_contact():
-                dist.all_reduce(flat.div_(self.world_size))
+                dist.all_reduce(
+                    flat.div_(self.world_size), group=self._cpu_group() if flat.device.type == "cpu" else None
+                )
             for parameter, values in zip(group, flat.split([p.numel() for p in group]), strict=True):
                 if parameter.grad is None:
                     parameter.grad = torch.empty_like(parameter)
@@ -54,3 +58,24 @@ class Ranks:
         except RuntimeError as error:
             reason = first_line(error)
             raise RecipeError(f"Rank {self.rank} lost contact with another rank: {reason}") from error
+
+
+def _new_cpu_group() -> Callable[[], Any]:
+    """A weak reference to a gloo group whose threads end before Python does.
+
+    They free a collective's tensors after it has returned, and one that does so while Python shuts down aborts the
+    process. They end with the group's last reference. So the default group will not do: DDP and others hold on to it.
+    """
+    store: Any = dist.distributed_c10d._get_default_store()
+    patience = store.timeout  # what init_process_group was given
+    if dist.get_backend() != "gloo":  # NCCL's shorter default is not meant for ranks that wait for a slow one
+        patience = max(patience, dist.default_pg_timeout)
+    group = weakref.ref(dist.new_group(backend="gloo", timeout=patience))
+
+    @atexit.register
+    def destroy_if_left() -> None:
+        if group() is not None:
+            with suppress(ValueError, RuntimeError):  # destroyed already, and only a traceback holds it
+                dist.destroy_process_group(group())
+
+    return group

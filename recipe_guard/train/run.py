@@ -98,8 +98,8 @@ class Run:
         self.model = AsrModel(settings).to(self.device)
         wrapped: nn.Module = self.model
         if self.ranks.world_size > 1:
-            # Without device_ids, which would move the lengths to the GPU too.
-            wrapped = nn.parallel.DistributedDataParallel(self.model, broadcast_buffers=False)
+            # Without device_ids, which would move the lengths to the GPU too. The guard stops its buffer broadcasts.
+            wrapped = nn.parallel.DistributedDataParallel(self.model)
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.model.parameters() if p.dim() > 1], "weight_decay": _WEIGHT_DECAY},
             {"params": [p for p in self.model.parameters() if p.dim() <= 1], "weight_decay": 0.0},

@@ -1,12 +1,16 @@
 """Two real ranks, with the fault on one."""
 
 import os
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from builders import assert_same_weights, blamed, events
-from commands import Process
+from commands import Process, wait_until
 from torch.nn.parallel import DistributedDataParallel
 from toy import Model, cap_memory, make_batch, make_guard, plain_steps
 
@@ -91,3 +95,28 @@ def _death(rank, folder):
 def test_a_dead_rank_ends_the_other(tmp_path):
     survivor, _ = on_two_ranks(_death, tmp_path)
     assert "lost contact with another rank" in survivor.expecting(1, traceback=True).err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+@pytest.mark.parametrize(("ending", "code"), [("vote", 0), ("gradients", 0), ("error", 3)])
+def test_a_lagging_gloo_thread_does_not_abort_a_rank_at_its_exit(tmp_path, ending, code):
+    # Not forked like the others: a forked process skips Python's shutdown, which is where this happens.
+    command = [sys.executable, Path(__file__).with_name("late_threads.py")]
+    ranks = [subprocess.Popen([*command, str(rank), tmp_path, ending]) for rank in range(2)]
+    assert [rank.wait(timeout=300) for rank in ranks] == [code, code]
+
+
+def _impatient(rank, folder):
+    place = {"init_method": f"file://{folder}/rendezvous", "rank": rank, "world_size": 2}
+    dist.init_process_group("gloo", timeout=timedelta(seconds=10), **place)
+    _, guard = make_guard(folder, DistributedDataParallel(Model()))
+    if rank == 0:
+        guard.step(make_batch())
+    wait_until((folder / "given up").exists)
+
+
+def test_a_silent_rank_is_awaited_as_long_as_the_user_asked(tmp_path):
+    waiting, silent = (Process(_impatient, rank, tmp_path) for rank in range(2))
+    assert "lost contact with another rank" in waiting.wait(timeout=100).expecting(1, traceback=True).err
+    (tmp_path / "given up").touch()
+    silent.wait().expecting(0)
