@@ -8,16 +8,17 @@ import io
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
 from recipe_guard.errors import RecipeError
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _PARTIAL = ".partial-"
@@ -93,7 +94,9 @@ def read_json(path: Path) -> Json:
     return content
 
 
-def check_format_version(version: int, path: Path) -> None:
+def check_format_version(version: object, path: Path) -> None:
+    if not isinstance(version, int):
+        raise RecipeError(f"{path} has {version!r} as its format version, which is not a whole number.")
     if version > FORMAT_VERSION:
         raise RecipeError(
             f"{path} has format version {version}, and this recipe_guard reads up to {FORMAT_VERSION}. "
@@ -131,6 +134,20 @@ def read_jsonl(path: Path) -> Iterator[Json]:
             yield orjson.loads(line)
         except orjson.JSONDecodeError as error:
             raise RecipeError(f"{path}:{number} is not valid JSON: {error}.") from None
+
+
+def read_prepared_rows(path: Path, parse: Callable[[Json], T]) -> Iterator[T]:
+    """Of a file that preparation wrote, with a format version in each row."""
+    for number, line in numbered_lines(path):
+        try:
+            row = orjson.loads(line)
+            check_format_version(row.pop("format_version", FORMAT_VERSION), path)
+            yield parse(row)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise RecipeError(
+                f"{path}:{number} is not a row as prepare.sh writes them ({error!r}). "
+                "Remove the file and run prepare.sh again."
+            ) from None
 
 
 def numbered(exp_dir: Path, kind: str) -> dict[int, Path]:

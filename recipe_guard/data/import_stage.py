@@ -18,11 +18,12 @@ from recipe_guard.data.lhotse_source import read_cuts_source, read_shar_source
 from recipe_guard.data.normalize import normalize
 from recipe_guard.data.options import AudioOptions, ImportOptions
 from recipe_guard.data.ownership import claim, refuse_as_inputs, refuse_theirs
+from recipe_guard.data.references import Reference, write_references
 from recipe_guard.data.shar.shards import is_shar
 from recipe_guard.data.stages import Journal, Stage, Tolerance, remove_unused
 from recipe_guard.data.tracks import Track, TrackJob, make_tracks
 from recipe_guard.data.utterance import Utterance, judge_span
-from recipe_guard.files import FORMAT_VERSION, Json, digest, write_json, write_jsonl
+from recipe_guard.files import Json, digest, write_json, write_jsonl
 from recipe_guard.processes import Workers, run_jobs
 
 log = logging.getLogger(__name__)
@@ -80,7 +81,8 @@ def run_import(
             stage.record_rows(split, (utterance.row("import") for utterance in utterances))
             outputs += [data.imported_cuts(split), data.ledger(split)]
             if split != "train":
-                write_jsonl(data.references(split), map(_reference, utterances))
+                references = (Reference(one.id, one.text, one.speaker or one.id) for one in utterances)
+                write_references(data.references(split), references)
                 outputs.append(data.references(split))
         write_json(data.splits_file, {"splits": list(splits)})
         stage.finish(outputs)
@@ -199,11 +201,6 @@ def _warn_of_shared_ids(splits: dict[str, list[Utterance]]) -> None:
 def _foreign_versions(utterance: Utterance) -> list[int]:
     """When the files behind a cut that lhotse will load last changed."""
     return [os.stat(name).st_mtime_ns for name in files_behind(utterance.cut or {}) if os.path.exists(name)]
-
-
-def _reference(utterance: Utterance) -> Json:
-    speaker = utterance.speaker or utterance.id
-    return {"id": utterance.id, "text": utterance.text, "speaker": speaker, "format_version": FORMAT_VERSION}
 
 
 def _cut(utterance: Utterance, track: Outcome) -> Json:

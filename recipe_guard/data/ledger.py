@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from recipe_guard.budget import Amount, over_budget
-from recipe_guard.files import FORMAT_VERSION, Json, check_format_version, read_jsonl, write_jsonl
+from recipe_guard.files import FORMAT_VERSION, Json, read_prepared_rows, write_jsonl
 
 Status = Literal["kept", "repaired", "rejected"]
 STATUSES: tuple[Status, ...] = ("kept", "repaired", "rejected")
@@ -77,9 +77,7 @@ def write_ledger(path: Path, rows: Iterable[Row]) -> None:
 
 
 def read_ledger(path: Path) -> Iterator[Row]:
-    for row in read_jsonl(path):
-        check_format_version(row.pop("format_version"), path)
-        yield Row(**row)
+    return read_prepared_rows(path, lambda row: Row(**row))
 
 
 class Tally:

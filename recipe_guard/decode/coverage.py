@@ -16,13 +16,14 @@ from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.data.loader import load_features
+from recipe_guard.data.references import read_references
 from recipe_guard.data.stages import Journal
 from recipe_guard.decode import scoring
 from recipe_guard.decode.recognizer import Recognizer
 from recipe_guard.decode.result_files import write_results
 from recipe_guard.decode.workers import Failure, share_out
 from recipe_guard.errors import UsageError
-from recipe_guard.files import Json, digest, read_jsonl
+from recipe_guard.files import Json, digest
 from recipe_guard.guards.failures import describe, is_fatal, release_memory
 from recipe_guard.guards.ranks import Ranks
 from recipe_guard.train.launch import local_rank, require_same
@@ -53,7 +54,7 @@ class Decoding:
     def __init__(self, recognizer: Recognizer, method: str, data: DataDir, split: str, exp_dir: Path) -> None:
         self._recognizer, self._method, self._data, self._split = recognizer, method, data, split
         self._folder = exp_dir / "decode" / split / method
-        self._references = {row["id"]: row for row in read_jsonl(data.prepared(data.references(split)))}
+        self._references = read_references(data.prepared(data.references(split)))
         self._table = CutTable.read(data.prepared(data.cuts(split)))
         self._rows = {name: row for row, name in enumerate(self._table.ids) if name in self._references}
 
@@ -72,7 +73,8 @@ class Decoding:
         if retried := sorted(name for name, found in decoded.items() if found["retries"]):
             log.warning(f"{plural(len(retried), 'utterance')} had an empty lattice, and needed a wider beam.")
 
-        texts, speakers = ({name: row[key] for name, row in self._references.items()} for key in ("text", "speaker"))
+        texts = {name: reference.text for name, reference in self._references.items()}
+        speakers = {name: reference.speaker for name, reference in self._references.items()}
         scored = scoring.align(texts, {name: found["text"] for name, found in decoded.items()}, speakers)
         result = scoring.score(scored) | {
             "why_missing": failures,

@@ -44,6 +44,8 @@ class CheckOff:
         audio_seconds = round(sum(held_out.seconds.get(name, 0.0) for name in hypotheses), 2)
         result = scoring.score(scored) | how
         result.update(why_missing=held_out.why_missing, audio_seconds=audio_seconds)
+        if held_out.prepared_as:
+            result["references"] = held_out.prepared_as
         write_results(folder, scored, result)
         click.echo(f"{held_out.name}, {folder.name}: {scoring.headline(result)}")
 

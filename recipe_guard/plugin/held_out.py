@@ -10,7 +10,7 @@ from lhotse import CutSet
 
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
-from recipe_guard.files import read_jsonl
+from recipe_guard.data.references import fingerprint, read_references
 from recipe_guard.plugin.manifests import Manifest, source_of
 
 
@@ -23,6 +23,7 @@ class HeldOut:
     seconds: dict[str, float] = field(default_factory=dict)  # of those that reach the script
     why_missing: dict[str, str] = field(default_factory=dict)
     repeated: set[str] = field(default_factory=set)  # ids that more than one cut has
+    prepared_as: str = ""  # the fingerprint of prepare.sh's references, which the script may go on to change
 
     def expect(self, cut: Any) -> None:
         supervision = cut.supervisions[0]
@@ -58,6 +59,7 @@ class HeldOutSets:
             return None
         names = "+".join(dict.fromkeys(source.name for source in sources)) or f"set-{len(self._known)}"
         held_out = HeldOut(names, is_own=any(source.is_own for source in sources))
+        held_out.prepared_as = sources[0].prepared_as if sources and sources[0].name == names else ""
         for source in sources:
             if not cuts or not ids.isdisjoint(source.texts):  # or else the script has made other cuts of it
                 held_out.texts |= source.texts
@@ -95,8 +97,10 @@ def _of_own_manifest(path: Path) -> HeldOut:
     name = path.name.partition(".jsonl")[0].removeprefix("cuts_")
     held_out, data = HeldOut(name, is_own=True), DataDir(path.parent.parent)
     if path == data.cuts(name) and data.references(name).exists() and data.ledger(name).exists():
-        for row in read_jsonl(data.references(name)):
-            held_out.texts[row["id"]], held_out.speakers[row["id"]] = row["text"], row["speaker"]
+        references = read_references(data.references(name)).values()
+        held_out.texts = {reference.id: reference.text for reference in references}
+        held_out.speakers = {reference.id: reference.speaker for reference in references}
+        held_out.prepared_as = fingerprint(references)
         rows = read_ledger(data.ledger(name))
         held_out.why_missing = {r.id: str(r) for r in rows if r.status == "rejected" and r.id in held_out.texts}
     return held_out

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from recipe_guard.budget import Amount
+from recipe_guard.data.cut_table import text_of
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.ledger import Row, Tally, read_ledger
 from recipe_guard.data.limits import THRESHOLDS, Limits, Threshold, flag_of
@@ -136,8 +137,7 @@ def _limit_costs(data: DataDir, limits: Limits) -> list[LimitCost]:
 def _token_rates(data: DataDir, rejected_ids: Collection[str]) -> Spread:
     tokenizer, rates = Tokenizer.load(data.bpe_model), Spread()
     for cut in read_jsonl(data.cuts("train")):
-        supervisions = cut.get("supervisions", ())
-        if len(supervisions) == 1 and cut["duration"] > 0:
-            (tokens,) = tokenizer.encode([supervisions[0].get("text") or ""])
+        if (text := text_of(cut)) and cut["duration"] > 0:
+            (tokens,) = tokenizer.encode([text])
             rates.add(len(tokens) / cut["duration"], cut["id"] in rejected_ids)
     return rates

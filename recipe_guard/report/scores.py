@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from recipe_guard.data.layout import DataDir
+from recipe_guard.data.references import Reference, fingerprint, read_references
 from recipe_guard.decode.scoring import Scored, align, count_errors, headline
-from recipe_guard.files import Json, numbered_lines, read_json, read_jsonl
+from recipe_guard.files import Json, numbered_lines, read_json
 from recipe_guard.report.damage import Damage
 
 _WORST = 10
@@ -103,8 +104,9 @@ def _examine(score: Score, recogs: Path, data: DataDir) -> None:
     score.confusions, score.with_errors = _confusions(scored), len(scored)
 
     if (path := data.references(score.split)).exists():
-        current = {row["id"]: " ".join(row["text"].split()) for row in read_jsonl(path)}
-        if current != references:
+        # An icefall recipe may have changed the texts before it scored them, so there score.json has the fingerprint.
+        as_scored = score.result.get("references") or fingerprint(Reference(*pair, "") for pair in references.items())
+        if fingerprint(read_references(path).values()) != as_scored:
             score.why_stale = f"It scored other utterances or transcripts than {data.root} now has for {score.split}."
 
 

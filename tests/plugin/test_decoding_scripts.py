@@ -8,6 +8,8 @@ from builders import features_gone, no_supervision, score, speech_dir, spoil, ti
 from commands import prepare, run, script
 from scripts import NAN, TOY, checkpoint, train_toy
 
+from recipe_guard.files import read_jsonl, write_jsonl
+
 GREEDY = "ctc-greedy-search"
 
 
@@ -51,6 +53,16 @@ def test_the_recipes_post_processing_applies(data, exp):
     spoil(data, "test", n1=lambda cut, _: cut["supervisions"][0].update(text=f"UH {cut['supervisions'][0]['text']}"))
     decode(data, exp)
     assert [score(exp, GREEDY)[name] for name in ("errors", "ref_words")] == [before["errors"], before["ref_words"]]
+
+
+def test_post_processed_scores_are_out_of_date_only_when_the_transcripts_change(data, exp):
+    first, *rest = read_jsonl(references := data / "references/test.jsonl")
+    write_jsonl(references, [first | {"text": f"UH {first['text']}"}, *rest])
+    spoil(data, "test", n0=lambda cut, _: cut["supervisions"][0].update(text=f"UH {first['text']}"))
+    decode(data, exp)
+    assert "OUT OF DATE" not in run("report", "--data-dir", data, "--exp-dir", exp).text
+    write_jsonl(references, [first | {"text": "CORRECTED"}, *rest])
+    assert "OUT OF DATE" in run("report", "--data-dir", data, "--exp-dir", exp).text
 
 
 def test_what_is_lost_costs_only_itself_counts_as_deleted_and_exits_1(data, exp):
