@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from lhotse import CutSet
 
 from recipe_guard.errors import RecipeError
 from recipe_guard.guards import batch as batches
@@ -16,6 +18,29 @@ from recipe_guard.plugin.script import Arguments
 
 _SILENCE = math.log(1e-10)  # as lhotse pads features
 _FAILURES_THAT_SHOW_A_BUG = 10  # before any success
+
+
+def with_usable_audio(cuts: Iterable[Any], held_out: HeldOut) -> CutSet:
+    """For a streaming script, which loads the audio itself and has no batches to halve."""
+    usable = []
+    for cut in cuts:
+        if reason := _why_unusable(cut):
+            held_out.lose(cut.id, reason)
+        else:
+            usable.append(cut)
+    return CutSet.from_cuts(usable)
+
+
+def _why_unusable(cut: Any) -> str:
+    if not cut.has_recording:
+        return "it has no recording, and a streaming script needs the audio"
+    try:
+        audio = cut.load_audio()
+    except Exception as error:  # each of lhotse's backends has errors of its own
+        return f"its audio cannot be loaded ({describe(error)})"
+    if len(audio) != 1:
+        return f"its audio has {len(audio)} channels, and a streaming script takes one"
+    return "" if np.isfinite(audio).all() else "its audio has NaN or infinite samples"
 
 
 class DecodeBatches:

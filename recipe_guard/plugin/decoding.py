@@ -1,5 +1,6 @@
 """Attaching the guards to a decoding script."""
 
+import inspect
 import logging
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from recipe_guard.errors import RecipeError
 from recipe_guard.plugin import manifests
 from recipe_guard.plugin.check_off import CheckOff
 from recipe_guard.plugin.checklist import Checklist
-from recipe_guard.plugin.decode_batches import DecodeBatches
+from recipe_guard.plugin.decode_batches import DecodeBatches, with_usable_audio
 from recipe_guard.plugin.held_out import HeldOut, HeldOutSets
 from recipe_guard.plugin.loaders import guard_dataset, intercept_loaders, refuse_concatenation
 from recipe_guard.plugin.options import ExecOptions
@@ -35,6 +36,7 @@ class Decoding:
         self._batches: DecodeBatches | None = None
         self._check_off = CheckOff(script.get("post_processing"), options.allow_missing)
         self._sets_scored = 0
+        self._loads_audio = "load_audio" in inspect.unwrap(script.get("decode_dataset")).__code__.co_names
 
         own = {"dev": options.dev_cuts, "test": (options.test_cuts,) if options.test_cuts else ()}
         self._sets = HeldOutSets(path for paths in own.values() for path in paths)
@@ -54,6 +56,8 @@ class Decoding:
         checklist.add("a check that each test id is scored exactly once")
         checklist.add("test sets as the manifests have them", has_cuts, "the script has no `*_cuts` methods")
         checklist.add("padding of short clips, and bisection", has_batches, "the script has no decode_one_batch")
+        if self._loads_audio:
+            checklist.add("a check that each utterance's audio loads")
         if guard_topology(script, lambda: self._params):
             checklist.add("the modified CTC topology for a large vocabulary")
 
@@ -79,6 +83,8 @@ class Decoding:
         self._its_name = ""
         if "cuts" in arguments:  # a streaming script, which needs no loader
             self._current, self._batches = self._sets.behind(arguments["cuts"]), None
+            if self._current and self._loads_audio:
+                arguments = arguments | {"cuts": with_usable_audio(arguments["cuts"], self._current)}
         elif id(arguments.get("dl")) in self._of_loader:
             self._current = self._of_loader[id(arguments["dl"])]
             self._batches = None

@@ -22,10 +22,10 @@ def exp(once, prepared, tmp_path):
     return tmp_path / "exp"
 
 
-def decode(data, exp, *flags, guards=None, **options):
+def decode(data, exp, *flags, guards=None, name="decode.py", **options):
     guards = ("--test-cuts", data / "fbank/cuts_test.jsonl.gz") if guards is None else guards
     places = "--exp-dir", exp, "--lang-dir", data / "lang_bpe", "--manifest-dir", data / "fbank"
-    return run("exec", *guards, TOY / "decode.py", *places, "--epoch", 12, "--width", 32, *flags, **options)
+    return run("exec", *guards, TOY / name, *places, "--epoch", 12, "--width", 32, *flags, **options)
 
 
 def recognised(exp, name="test"):
@@ -74,6 +74,19 @@ def test_what_is_lost_costs_only_itself_counts_as_deleted_and_exits_1(data, exp)
     assert result["deletions"] >= 5
     assert len(recognised(exp)) == 12  # the script's own WER covers them too
     decode(data, exp, *flags, guards=("--test-cuts", data / "fbank/cuts_test.jsonl.gz", "--allow-missing", "true"))
+
+
+def test_audio_that_a_streaming_script_cannot_use_costs_only_itself(data, exp):
+    def audio_gone(cut, _):
+        cut["recording"]["sources"][0]["source"] = str(data / "gone.wav")
+
+    spoil(data, "test", n1=audio_gone, n2=lambda cut, _: cut.pop("recording"))
+    assert "only 10 of 12 were decoded" in decode(data, exp, name="streaming_decode.py", code=1).err
+    result = score(exp, GREEDY)
+    assert result["missing"] == ["test-001", "test-002"]
+    assert "gone.wav" in result["why_missing"]["test-001"]
+    assert result["wer"] < 70
+    assert len(recognised(exp)) == 12
 
 
 def test_an_utterance_scored_twice_exits_1(prepared, exp):
