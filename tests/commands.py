@@ -115,3 +115,11 @@ def wait_until(condition, timeout=120):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.005)
+
+
+def has_ended(pid):
+    """A zombie has too."""
+    try:
+        return not Path(f"/proc/{pid}/cmdline").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        return True

@@ -3,13 +3,12 @@
 import os
 import struct
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile as sf
 from builders import RATE, cuts, kaldi_dir, ledger, speak, verdicts, wav
-from commands import prepare, wait_until
+from commands import has_ended, prepare, wait_until
 from lhotse import Fbank, validate
 
 SPEECH = speak("GO LEFT STOP")
@@ -151,8 +150,7 @@ def test_pipes_that_fail_hang_or_never_end(tmp_path):
     failed = dict.fromkeys(["complains", "silent", "midway", "unknown"], "pipe_failed")
     assert verdicts(tmp_path / "data") == failed | {"hangs": "pipe_timeout", "endless": "recording_too_long"}
     assert "status 3: no such tape" in ledger(tmp_path / "data")["complains"]["detail"]
-    status = Path(f"/proc/{(tmp_path / 'pid').read_text().strip()}/cmdline")
-    wait_until(lambda: not status.exists() or not status.read_bytes())
+    wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
 
 
 def test_a_pipe_runs_once_and_not_at_all_if_refused(tmp_path):

@@ -3,11 +3,10 @@
 import resource
 import signal
 from functools import partial
-from pathlib import Path
 
 import pytest
 from builders import append, cuts, kaldi_dir, ledger, speak, speech_dir, verdicts, wav
-from commands import prepare, run, start, wait_until
+from commands import has_ended, prepare, run, start, wait_until
 from lhotse import CutSet, validate
 from lhotse.dataset import K2SpeechRecognitionDataset
 
@@ -128,8 +127,7 @@ def test_a_killed_stage_keeps_its_finished_work(tmp_path):
     first.process.kill()
     first.wait()
     assert not (tmp_path / "data/ledger").exists()
-    pipe = Path(f"/proc/{(tmp_path / 'pid').read_text().strip()}/cmdline")
-    wait_until(lambda: not pipe.exists() or not pipe.read_bytes(), timeout=30)
+    wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())), timeout=30)
     gate.mkdir()
     with journal.open("a") as file:
         file.write('["half a li')

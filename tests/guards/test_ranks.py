@@ -107,6 +107,8 @@ def test_a_lagging_gloo_thread_does_not_abort_a_rank_at_its_exit(tmp_path, endin
 
 
 def _impatient(rank, folder):
+    (folder / f"{rank}.started").touch()  # or a slow start would use up the patience
+    wait_until((folder / f"{1 - rank}.started").exists)
     place = {"init_method": f"file://{folder}/rendezvous", "rank": rank, "world_size": 2}
     dist.init_process_group("gloo", timeout=timedelta(seconds=10), **place)
     _, guard = make_guard(folder, DistributedDataParallel(Model()))

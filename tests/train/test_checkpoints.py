@@ -54,10 +54,11 @@ def test_after_kills_the_run_resumes_to_the_same_weights(prepared, uninterrupted
     assert steps_saved(tmp_path) == 3
     for step in (6, 15, 27):
         training = start(*command, "--num-workers", step % 2)
+        wait_until(lambda training=training: "Resuming from" in training.read("err"))
         wait_until(lambda step=step: steps_saved(tmp_path) >= step)
         time.sleep(moments.uniform(0, 0.15))
         training.process.kill()
-        assert "Resuming from" in training.wait().err
+        training.wait()
     run(*command)
     assert_same_weights(weights(tmp_path / "epoch-2.pt"), weights(uninterrupted / "epoch-2.pt"))
     assert len(list(tmp_path.glob("*.pt"))) == 4
