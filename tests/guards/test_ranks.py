@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from toy import Model, cap_memory, make_batch, make_guard, plain_steps
 
 from recipe_guard import TrainingStopped
+from recipe_guard.guards.ranks import Ranks
 
 
 def _rank(scenario, rank, folder):
@@ -122,3 +123,13 @@ def test_a_silent_rank_is_awaited_as_long_as_the_user_asked(tmp_path):
     assert "lost contact with another rank" in waiting.wait(timeout=100).expecting(1, traceback=True).err
     (tmp_path / "given up").touch()
     silent.wait().expecting(0)
+
+
+def _as_beside_nccl(rank, folder):
+    dist.get_backend = lambda *_: "nccl"
+    assert Ranks().gather(rank) == [0, 1]
+
+
+def test_votes_need_no_gpu_where_the_gradients_go_over_nccl(tmp_path):
+    for done in on_two_ranks(_as_beside_nccl, tmp_path):
+        done.expecting(0)
