@@ -42,10 +42,9 @@ class Ranks:
         for dtype in dict.fromkeys(parameter.dtype for parameter in used):
             group = [parameter for parameter in used if parameter.dtype == dtype]
             flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in group])
+            is_on_the_cpu = flat.device.type == "cpu"
             with self._in_contact():
-                dist.all_reduce(
-                    flat.div_(self.world_size), group=self._cpu_group() if flat.device.type == "cpu" else None
-                )
+                dist.all_reduce(flat.div_(self.world_size), group=self._cpu_group() if is_on_the_cpu else None)
             for parameter, values in zip(group, flat.split([p.numel() for p in group]), strict=True):
                 if parameter.grad is None:
                     parameter.grad = torch.empty_like(parameter)
