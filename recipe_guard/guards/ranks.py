@@ -1,16 +1,16 @@
 """Keeping ranks in step: each works alone, then all vote, then one reduction joins their gradients."""
 
-import atexit
-import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+import pickle
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from recipe_guard.errors import RecipeError, first_line
+from recipe_guard.guards import gloo_threads
 
 T = TypeVar("T")
 
@@ -24,15 +24,24 @@ class Ranks:
         self.world_size = dist.get_world_size() if is_distributed else 1
         if self.world_size > 1:
             # Votes go over the CPU: they need no wait for the GPU, and still work after a CUDA error.
-            self._cpu_group = _new_cpu_group()
+            self._cpu_group = gloo_threads.new_group()
 
     def gather(self, value: T) -> list[T]:
         if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.world_size
+        # Not all_gather_object, which hides its tensors from `gloo_threads`.
+        own = pickle.dumps(value)
+        longest = max(int.from_bytes(size) for size in self._gather_bytes(len(own).to_bytes(8)))
+        return [pickle.loads(theirs) for theirs in self._gather_bytes(own.ljust(longest))]
+
+    def _gather_bytes(self, own: bytes) -> list[bytes]:
+        """Every rank gives as many."""
+        sent = torch.frombuffer(bytearray(own), dtype=torch.uint8).clone()  # or its storage would hold a Python object
+        received = [torch.empty_like(sent) for _ in range(self.world_size)]
         with self._in_contact():
-            dist.all_gather_object(values, value, self._cpu_group())
-        return values
+            dist.all_gather(received, sent, self._cpu_group())
+        gloo_threads.free_before_any_fork(sent, *received)
+        return [theirs.numpy().tobytes() for theirs in received]
 
     def average_gradients(self, parameters: Sequence[nn.Parameter], unused: Collection[int] = ()) -> None:
         """As DDP would. A rank without a gradient adds zeros; those `unused` on every rank stay without."""
@@ -45,6 +54,8 @@ class Ranks:
             is_on_the_cpu = flat.device.type == "cpu"
             with self._in_contact():
                 dist.all_reduce(flat.div_(self.world_size), group=self._cpu_group() if is_on_the_cpu else None)
+            if is_on_the_cpu:
+                gloo_threads.free_before_any_fork(flat)
             for parameter, values in zip(group, flat.split([p.numel() for p in group]), strict=True):
                 if parameter.grad is None:
                     parameter.grad = torch.empty_like(parameter)
@@ -57,24 +68,3 @@ class Ranks:
         except RuntimeError as error:
             reason = first_line(error)
             raise RecipeError(f"Rank {self.rank} lost contact with another rank: {reason}") from error
-
-
-def _new_cpu_group() -> Callable[[], Any]:
-    """A weak reference to a gloo group whose threads end before Python does.
-
-    They free a collective's tensors after it has returned, and one that does so while Python shuts down aborts the
-    process. They end with the group's last reference. So the default group will not do: DDP and others hold on to it.
-    """
-    store: Any = dist.distributed_c10d._get_default_store()
-    patience = store.timeout  # what init_process_group was given
-    if dist.get_backend() != "gloo":  # NCCL's shorter default is not meant for ranks that wait for a slow one
-        patience = max(patience, dist.default_pg_timeout)
-    group = weakref.ref(dist.new_group(backend="gloo", timeout=patience))
-
-    @atexit.register
-    def destroy_if_left() -> None:
-        if group() is not None:
-            with suppress(ValueError, RuntimeError):  # destroyed already, and only a traceback holds it
-                dist.destroy_process_group(group())
-
-    return group

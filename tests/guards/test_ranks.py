@@ -99,12 +99,12 @@ def test_a_dead_rank_ends_the_other(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
-@pytest.mark.parametrize(("ending", "code"), [("vote", 0), ("gradients", 0), ("error", 3)])
-def test_a_lagging_gloo_thread_does_not_abort_a_rank_at_its_exit(tmp_path, ending, code):
+@pytest.mark.parametrize("ending", ["vote", "gradients", "error", "vote-fork", "gradients-fork"])
+def test_a_lagging_gloo_thread_is_done_before_an_exit_or_a_fork(tmp_path, ending):
     # Not forked like the others: a forked process skips Python's shutdown, which is where this happens.
     command = [sys.executable, Path(__file__).with_name("late_threads.py")]
     ranks = [subprocess.Popen([*command, str(rank), tmp_path, ending]) for rank in range(2)]
-    assert [rank.wait(timeout=300) for rank in ranks] == [code, code]
+    assert [rank.wait(timeout=300) for rank in ranks] == [3 if ending == "error" else 0] * 2
 
 
 def _impatient(rank, folder):
