@@ -31,7 +31,9 @@ class Done:
 
     def expecting(self, code, traceback=False):
         assert code is None or self.code == code, self.text
-        assert traceback or "Traceback" not in self.text, self.text
+        # torchrun logs one of its own, and still exits 0, if node 0's launcher happens to leave first.
+        of_torchrun = self.text.count("Error waiting on exit barrier")
+        assert traceback or self.text.count("Traceback") <= of_torchrun, self.text
         return self
 
 
