@@ -3,6 +3,7 @@
 import multiprocessing
 import random
 import signal
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -175,13 +176,20 @@ def sample_features(table: CutTable, count: int) -> list[torch.Tensor]:
 def minding_workers() -> Iterator[None]:
     """Explain a worker's death, and end the others: they ignore the SIGTERM that Python's exit would wait on."""
     try:
-        yield
-    except RuntimeError as error:
-        if not str(error).startswith("DataLoader worker"):
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise for each, at any moment
+    except (RuntimeError, OSError, EOFError) as error:
+        if str(error).startswith("DataLoader worker"):
+            what = first_line(error)
+        elif any(frame.name == "rebuild_storage_fd" for frame in traceback.extract_tb(error.__traceback__)):
+            what = f"A loader worker failed to hand over its batch ({error!r})"
+        else:
             raise
-        raise RecipeError(f"{first_line(error)}. Run again to resume, perhaps with a smaller --num-workers.") from None
+        raise RecipeError(f"{what}. Run again to resume, perhaps with a smaller --num-workers.") from None
     finally:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise for each
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # in case the handler struck before it could be removed
         for worker in multiprocessing.active_children():
             worker.kill()
 

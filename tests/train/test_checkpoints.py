@@ -152,6 +152,22 @@ def test_a_killed_loader_ends_the_run_instead_of_hanging_it(prepared, tmp_path):
     assert "--num-workers" in training.wait(timeout=60).expecting(1, traceback=True).err
 
 
+def _kill_workers_as_they_hand_a_batch_over():
+    from multiprocessing import reduction
+
+    def drop_the_line_and_die(connection, *_):
+        connection.close()
+        time.sleep(1)  # so that the trainer learns of it from the connection, not from SIGCHLD
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    reduction.send_handle = drop_the_line_and_die
+
+
+def test_a_loader_that_dies_with_a_batch_in_hand_is_explained_too(prepared, tmp_path):
+    command = "train", "--data-dir", prepared, "--exp-dir", tmp_path, *FLAGS, "--num-workers", 1
+    assert "--num-workers" in run(*command, setup=_kill_workers_as_they_hand_a_batch_over, code=1).err
+
+
 def test_a_finished_run_does_not_pass_for_one_on_other_data(data, tmp_path):
     command = "train", "--data-dir", data, "--exp-dir", tmp_path / "exp", "--num-epochs", 1
     run(*command)
