@@ -11,7 +11,7 @@ import soundfile as sf
 from benchmarks.measure import Cost, call, command
 from recipe_guard.corpora import demo
 from recipe_guard.corpora.kaldi_writer import write_kaldi_dir
-from recipe_guard.processes import usable_cores
+from recipe_guard.runtime.processes import usable_cores
 
 RATE = 16000
 RECORDINGS, SEGMENTS, SECONDS = 84, 13, 2.75  # the shape of AN4, with a file for each speaker

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import call, command
-from recipe_guard.data.bpe_stage import train_tokenizer
-from recipe_guard.data.layout import FEATURE_SETTINGS
-from recipe_guard.files import Json, write_jsonl
+from recipe_guard.common.features import FEATURE_SETTINGS
+from recipe_guard.common.files import Json, write_jsonl
+from recipe_guard.data.stages.bpe_stage import train_tokenizer
 
 MAX_DURATION, NUM_BUCKETS = 600, 30
 
@@ -57,9 +57,9 @@ def worst_batches(folder: Path) -> Iterator[str]:
     from lhotse import CutSet
     from lhotse.dataset import DynamicBucketingSampler, find_pessimistic_batches
 
-    from recipe_guard.data import buckets
     from recipe_guard.data.cut_table import CutTable
-    from recipe_guard.data.tokenizer import Tokenizer
+    from recipe_guard.loading import buckets
+    from recipe_guard.models.tokenizer import Tokenizer
 
     cuts, bpe = _write(folder, 200_000)
     began = time.perf_counter()

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.measure import command
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.files import Json, read_jsonl, write_jsonl
+from recipe_guard.common.history import History
 from recipe_guard.corpora import demo
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import Row, write_ledger
-from recipe_guard.files import Json, read_jsonl, write_jsonl
-from recipe_guard.guards.batch import Fault
 from recipe_guard.guards.record import Record
-from recipe_guard.history import History
 
 UTTERANCES, SAVED_BATCHES, LOSSES = 1_000_000, 200, 20_000
 _CAUSES = ("audio_missing", "segment_overrun", "empty_transcript", "too_long")

@@ -57,7 +57,7 @@ def _sampled(folder: str) -> Iterable[list[np.ndarray]]:
 
 def _time_an_epoch(reader: str, folder: str) -> None:
     """In CPU time, from before the shards are checked, in one process that has finished importing."""
-    import recipe_guard.data.shar.loader  # noqa: F401
+    import recipe_guard.loading.shar_loader  # noqa: F401
 
     cuts, times = 0, [time.process_time()]
     for batch in globals()[reader](folder):
@@ -72,7 +72,7 @@ def _race(folder: str) -> None:
     """Ours and bare iteration, which neither checks, shuffles nor batches, by turns: so both meet the same noise."""
     from lhotse import CutSet
 
-    import recipe_guard.data.shar.loader  # noqa: F401
+    import recipe_guard.loading.shar_loader  # noqa: F401
 
     bare_cuts, bare, began = iter(CutSet.from_shar(in_dir=folder)), 0.0, time.process_time()
     for batch in _ours(folder):

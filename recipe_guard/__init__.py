@@ -6,27 +6,27 @@ The public API is the names below and `recipe_guard.losses.builtin`. Every other
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from recipe_guard.errors import TrainingStopped
+from recipe_guard.common.errors import TrainingStopped
+from recipe_guard.common.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from recipe_guard.common.faults import Fault
     from recipe_guard.data.shar.indexing import forbid_lazy_indexing
-    from recipe_guard.data.shar.loader import shar_loader
-    from recipe_guard.guards.batch import Fault
     from recipe_guard.guards.dataset import GuardedDataset
     from recipe_guard.guards.guard import Guard
     from recipe_guard.guards.policy import Policy
+    from recipe_guard.loading.shar_loader import shar_loader
 
-__version__ = "0.1.0"
 __all__ = ["Fault", "Guard", "GuardedDataset", "Policy", "TrainingStopped", "forbid_lazy_indexing", "shar_loader"]
 
 # Loaded on first use: they need torch, which takes seconds to import.
 _HOMES = {
-    "Fault": "guards.batch",
+    "Fault": "common.faults",
     "Guard": "guards.guard",
     "GuardedDataset": "guards.dataset",
     "Policy": "guards.policy",
     "forbid_lazy_indexing": "data.shar.indexing",
-    "shar_loader": "data.shar.loader",
+    "shar_loader": "loading.shar_loader",
 }
 
 

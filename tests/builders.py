@@ -9,7 +9,7 @@ import soundfile as sf
 import torch
 
 import recipe_guard
-from recipe_guard.files import read_json, read_jsonl, write_jsonl
+from recipe_guard.common.files import read_json, read_jsonl, write_jsonl
 
 RATE = 16000
 VOICE = Path(recipe_guard.__file__).parent / "corpora" / "demo_words" / "en-us-m3"

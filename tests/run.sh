@@ -21,6 +21,7 @@ if [[ $venv == "$root/.venv" ]]; then
   ruff check .
   ruff format --check .
   mypy
+  lint-imports --no-cache
   shellcheck --external-sources ./*.sh local/*.sh egs/*/ASR/*.sh tests/run.sh .ci/run
 fi
 pytest --numprocesses auto --maxprocesses 8 "$@"

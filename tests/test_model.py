@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from recipe_guard.feasibility import usual_output_frames
+from recipe_guard.common.feasibility import usual_output_frames
 from recipe_guard.losses import builtin
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.settings import PRESETS, ModelSettings

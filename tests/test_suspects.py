@@ -8,7 +8,7 @@ from builders import cuts, features_gone, spoil, two_supervisions, verdicts
 from commands import run
 from lhotse import CutSet
 
-from recipe_guard.data.limits import Limits
+from recipe_guard.common.limits import Limits
 from recipe_guard.losses.backend import transducer_loss_backend
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.settings import PRESETS, ModelSettings

@@ -6,13 +6,13 @@ from pathlib import Path
 import click
 import orjson
 
-from recipe_guard.budget import DEFAULT_MAX_REJECTED
 from recipe_guard.cli import options
 from recipe_guard.cli.options import COUNT, EXISTING_FILE, POSITIVE, Number
-from recipe_guard.console import plural
+from recipe_guard.common.budget import DEFAULT_MAX_REJECTED
+from recipe_guard.common.console import plural
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import FORMAT_VERSION, is_locked
 from recipe_guard.data.layout import DataDir
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import FORMAT_VERSION, is_locked
 
 
 @click.command()
@@ -37,9 +37,9 @@ def check(
     as_json: bool,
 ) -> None:
     """Audit lhotse cuts for what would break training. Exits 1 on any fault, fixed or not."""
+    from recipe_guard.common.limits import Limits
     from recipe_guard.data.check import CheckOptions, check_cuts
-    from recipe_guard.data.limits import Limits
-    from recipe_guard.data.tokenizer import Tokenizer
+    from recipe_guard.models.tokenizer import Tokenizer
 
     if fix and fix.resolve() in [path.resolve() for path in cuts]:
         raise click.UsageError(f"--fix {fix} is an input. Name a new file.")

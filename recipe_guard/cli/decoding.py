@@ -12,11 +12,11 @@ import click
 
 from recipe_guard.cli import options
 from recipe_guard.cli.options import COUNT, EXISTING_FILE, FOLDER, POSITIVE
-from recipe_guard.console import log_to_console, log_to_file, plural, some
+from recipe_guard.common.console import log_to_console, log_to_file, plural, some
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import locked
 from recipe_guard.data.layout import DataDir
 from recipe_guard.decode.options import METHODS, SearchOptions
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import locked
 
 log = logging.getLogger(__name__)
 
@@ -78,11 +78,11 @@ def decode(
 
     import torch
 
-    from recipe_guard.decode.coverage import Decoding, choose_splits
     from recipe_guard.decode.recognizer import Recognizer
-    from recipe_guard.decode.scoring import headline
-    from recipe_guard.guards.ranks import Ranks
-    from recipe_guard.train.launch import is_a_rank, process_group
+    from recipe_guard.decode.test_sets import Decoding, choose_splits
+    from recipe_guard.runtime.launch import is_a_rank, process_group
+    from recipe_guard.runtime.ranks import Ranks
+    from recipe_guard.scoring.error_rates import headline
 
     world_size = 1 if is_a_rank() else world_size
     threads = max(1, torch.get_num_threads() // world_size)
@@ -119,21 +119,21 @@ def decode(
 @options.allow_missing
 def score(ref: Path, hyp: Path, utt2spk: Path | None, out_dir: Path | None, allow_missing: bool) -> None:
     """The WER of two Kaldi text files, over every utterance of REF."""
-    from recipe_guard.decode import scoring
-    from recipe_guard.decode.result_files import write_results
+    from recipe_guard.scoring import error_rates
+    from recipe_guard.scoring.result_files import write_results
 
     if out_dir and (out_dir / "hyp.txt").resolve() in (ref.resolve(), hyp.resolve()):
         raise click.UsageError(f"{out_dir}/hyp.txt is an input, and would be written over. Use another --out-dir.")
-    references, hypotheses = scoring.read_transcripts(ref), scoring.read_transcripts(hyp)
+    references, hypotheses = error_rates.read_transcripts(ref), error_rates.read_transcripts(hyp)
     if not references:
         raise RecipeError(f"{ref} has no transcripts.")
-    scored = scoring.align(references, hypotheses, scoring.read_transcripts(utt2spk) if utt2spk else {})
-    result = scoring.score(scored)
+    scored = error_rates.align(references, hypotheses, error_rates.read_transcripts(utt2spk) if utt2spk else {})
+    result = error_rates.score(scored)
     if out_dir:
         write_results(out_dir, scored, result)
     for speaker, own in result["speakers"].items() if utt2spk else ():
         click.echo(f"{speaker}: %WER {own['wer']:.2f} [ {own['errors']} / {own['ref_words']} ]")
-    click.echo(scoring.headline(result))
+    click.echo(error_rates.headline(result))
     if strangers := [name for name in hypotheses if name not in references]:
         raise RecipeError(f"{hyp} has {plural(len(strangers), 'id')} that {ref} lacks: {some(strangers)}.")
     if result["missing"] and not allow_missing:

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import click
 
-from recipe_guard.budget import DEFAULT_MAX_REJECTED
+from recipe_guard.common.budget import DEFAULT_MAX_REJECTED
+from recipe_guard.common.feasibility import HEADS
 from recipe_guard.data.options import ImportOptions
-from recipe_guard.feasibility import HEADS
 from recipe_guard.guards.policy import Policy
 
 FOLDER = click.Path(file_okay=False, path_type=Path)

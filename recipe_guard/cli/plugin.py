@@ -104,7 +104,7 @@ def icefall_decode(
         Recipe(recipe, DataDir(data_dir), exp_dir).scripts_for(methods)
         return
 
-    from recipe_guard.decode.coverage import choose_splits
+    from recipe_guard.decode.test_sets import choose_splits
 
     data, ours = DataDir(data_dir), _take(values, "backend", "allow_missing")
     settings = {_flag(name): value for name, value in values.items()}

@@ -6,13 +6,13 @@ import click
 
 from recipe_guard.cli import options
 from recipe_guard.cli.options import COUNT, EXISTING, EXISTING_FILE, EXISTING_FOLDER, FOLDER, NOT_NEGATIVE, POSITIVE
-from recipe_guard.cluster import Cluster
-from recipe_guard.data.kaldi_table import read_ids
+from recipe_guard.common.files import locked
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.options import AudioOptions, ImportOptions
-from recipe_guard.data.stages import Tolerance
-from recipe_guard.files import locked
-from recipe_guard.processes import Workers, usable_cores
+from recipe_guard.data.stages.stage import Tolerance
+from recipe_guard.data.text.kaldi_table import read_ids
+from recipe_guard.runtime.cluster import Cluster
+from recipe_guard.runtime.processes import Workers, usable_cores
 
 _nj = click.option("--nj", type=COUNT, default=lambda: min(usable_cores(), 16), show_default="cores", help="Processes.")
 _executor = click.option(
@@ -91,7 +91,7 @@ def import_(
     executor: str | None,
 ) -> None:
     """Stage 0: measure the audio, and write lhotse manifests and the ledger."""
-    from recipe_guard.data.import_stage import name_splits, run_import
+    from recipe_guard.data.stages.import_stage import name_splits, run_import
 
     audio = AudioOptions(allow_pipes, pipe_timeout, max_recording_hours)
     settings = ImportOptions(audio_root, channel, max_overrun, allow_empty_text, _CASES[normalize_text], audio)
@@ -118,7 +118,7 @@ def fbank(
     executor: str | None,
 ) -> None:
     """Stage 1: compute 80-bin fbank features."""
-    from recipe_guard.data.fbank_stage import run_fbank
+    from recipe_guard.data.stages.fbank_stage import run_fbank
 
     with locked(data_dir):
         run_fbank(
@@ -140,7 +140,7 @@ def fbank(
 @_exclude
 def bpe(data_dir: Path, vocab_size: int, bpe_model: Path | None, max_rejected: float, exclude: frozenset[str]) -> None:
     """Stage 2: train the tokenizer."""
-    from recipe_guard.data.bpe_stage import run_bpe
+    from recipe_guard.data.stages.bpe_stage import run_bpe
 
     with locked(data_dir):
         run_bpe(DataDir(data_dir), vocab_size, bpe_model, Tolerance(max_rejected, exclude))
@@ -159,7 +159,7 @@ def limits(
     data_dir: Path, heads: tuple[str, ...], max_rejected: float, exclude: frozenset[str], **requested: float | None
 ) -> None:
     """Stage 3: derive the limits for train and dev. Shows what they cost."""
-    from recipe_guard.data.limits_stage import run_limits
+    from recipe_guard.data.stages.limits_stage import run_limits
 
     with locked(data_dir):
         run_limits(DataDir(data_dir), heads, requested, Tolerance(max_rejected, exclude))
@@ -173,7 +173,7 @@ def limits(
 @_executor
 def shar(data_dir: Path, shard_size: int | None, max_rejected: float, nj: int, executor: str | None) -> None:
     """Stage 4: shuffle train into lhotse Shar shards."""
-    from recipe_guard.data.shar.stage import run_shar
+    from recipe_guard.data.stages.shar_stage import run_shar
 
     with locked(data_dir):
         run_shar(DataDir(data_dir), shard_size, _workers(nj, executor, data_dir), max_rejected)

@@ -55,7 +55,7 @@ def train(world_size: int, use_fp16: bool, use_bf16: bool, **values: Any) -> Non
     policy = Policy(**{name: values.pop(name) for name in Policy.__dataclass_fields__})
     precision = "fp16" if use_fp16 else "bf16" if use_bf16 else "fp32"
 
-    from recipe_guard.train import launch
+    from recipe_guard.runtime import launch
 
     if world_size > 1 and not launch.is_a_rank():
         launch.launch(world_size, sys.argv[1:])

@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from recipe_guard.common.errors import RecipeError
 from recipe_guard.corpora.kaldi_writer import write_kaldi_dir
-from recipe_guard.errors import RecipeError
 
 log = logging.getLogger(__name__)
 

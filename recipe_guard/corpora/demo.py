@@ -9,9 +9,9 @@ import soundfile as sf
 import soxr
 from numpy.typing import NDArray
 
+from recipe_guard.common.features import SAMPLE_RATE
+from recipe_guard.common.files import atomic
 from recipe_guard.corpora.kaldi_writer import write_kaldi_dir
-from recipe_guard.data.layout import SAMPLE_RATE
-from recipe_guard.files import atomic
 
 log = logging.getLogger(__name__)
 

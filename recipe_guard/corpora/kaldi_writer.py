@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from recipe_guard.files import write_lines
+from recipe_guard.common.files import write_lines
 
 
 def write_kaldi_dir(folder: Path, files: Mapping[str, Iterable[tuple[str, object]]]) -> None:

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import Json, digest, read_json, write_json, write_jsonl
-from recipe_guard.processes import usable_cores
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import Json, digest, read_json, write_json, write_jsonl
+from recipe_guard.runtime.processes import usable_cores
 
 log = logging.getLogger(__name__)
 

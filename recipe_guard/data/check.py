@@ -7,15 +7,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recipe_guard.data.cut_audit import audit_cuts
+from recipe_guard.common.faults import Unusable, Verdict, rejected
+from recipe_guard.common.feasibility import length_fault, usual_output_frames
+from recipe_guard.common.features import num_frames
+from recipe_guard.common.files import Json, write_jsonl
+from recipe_guard.common.limits import Limits
 from recipe_guard.data.foreign_cuts import load_cut, parts, require_finite
-from recipe_guard.data.layout import num_frames
-from recipe_guard.data.ledger import Row, Tally, Unusable, Verdict, rejected
-from recipe_guard.data.limits import Limits
-from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.data.utterance import Utterance
-from recipe_guard.feasibility import length_fault, usual_output_frames
-from recipe_guard.files import Json, write_jsonl
+from recipe_guard.data.ledger import Row, Tally
+from recipe_guard.data.sources.cut_audit import audit_cuts
+from recipe_guard.data.sources.utterance import Utterance
+from recipe_guard.models.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

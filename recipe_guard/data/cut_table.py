@@ -6,10 +6,10 @@ from pathlib import Path
 
 import orjson
 
-from recipe_guard.data.layout import num_frames
-from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import Json, numbered_lines
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.features import num_frames
+from recipe_guard.common.files import Json, numbered_lines
+from recipe_guard.models.tokenizer import Tokenizer
 
 
 def text_of(cut: Json) -> str | None:
@@ -41,8 +41,8 @@ class CutTable:
                     name, seconds, text = cut["id"], float(cut["duration"]), text_of(cut)
                 except (ValueError, KeyError, TypeError) as error:
                     raise RecipeError(
-                        f"{path}:{number} is not a cut as prepare.sh writes them ({error!r}). "
-                        "Remove the file and run prepare.sh again."
+                        f"{path}:{number} is not a cut as preparation writes them ({error!r}). "
+                        "Remove the file and run `recipe-guard prepare` again."
                     ) from None
                 table.ids.append(name)
                 table.seconds.append(seconds)

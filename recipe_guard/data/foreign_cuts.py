@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recipe_guard.data.layout import FEATURE_SETTINGS
-from recipe_guard.data.ledger import Unusable
-from recipe_guard.errors import first_line
-from recipe_guard.files import Json
+from recipe_guard.common.errors import first_line
+from recipe_guard.common.faults import Unusable
+from recipe_guard.common.features import FEATURE_SETTINGS
+from recipe_guard.common.files import Json
 
 SHAR_ORIGIN = "shar_origin"  # in the `custom` of a cut whose data is in a shard
 _KALDI_COMPATIBLE = ("kaldi-fbank", "kaldifeat-fbank", "fbank")

@@ -3,19 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from recipe_guard.errors import RecipeError
-from recipe_guard.feasibility import FRAME_SECONDS
-from recipe_guard.files import read_json
-
-SAMPLE_RATE = 16_000
-FRAME_SAMPLES = round(FRAME_SECONDS * SAMPLE_RATE)
-NUM_MEL_BINS = 80
-FEATURE_SETTINGS = {
-    "type": "kaldi-fbank",
-    "num_features": NUM_MEL_BINS,
-    "frame_shift": FRAME_SECONDS,
-    "sampling_rate": SAMPLE_RATE,
-}
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import read_json
 
 FILTERED_SPLITS = ("train", "dev")  # a test set is never filtered
 PERTURBED_SPEEDS = (0.9, 1.1)
@@ -29,11 +18,6 @@ def speed_suffix(speed: float) -> str:
 def unperturbed(cut_id: str) -> str:
     """The id of the cut that a copy at another speed was made from."""
     return min((cut_id.removesuffix(speed_suffix(speed)) for speed in PERTURBED_SPEEDS), key=len)
-
-
-def num_frames(seconds: float) -> int:
-    """As lhotse counts them."""
-    return (round(seconds * SAMPLE_RATE) + FRAME_SAMPLES // 2) // FRAME_SAMPLES
 
 
 @dataclass(frozen=True)
@@ -101,11 +85,11 @@ class DataDir:
 
     def splits(self) -> list[str]:
         if not isinstance(names := read_json(self.prepared(self.splits_file)).get("splits"), list):
-            raise RecipeError(f"{self.splits_file} names no splits. Remove it, and run prepare.sh again.")
+            raise RecipeError(f"{self.splits_file} names no splits. Remove it, and run `recipe-guard prepare` again.")
         return names
 
     def prepared(self, path: Path) -> Path:
         """`path`, which an earlier stage must have written."""
         if not path.exists():
-            raise RecipeError(f"{path} does not exist. Run the earlier stages: prepare.sh --data-dir {self.root}")
+            raise RecipeError(f"{path} does not exist. Run `recipe-guard prepare --data-dir {self.root}` first.")
         return path

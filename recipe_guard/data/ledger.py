@@ -4,39 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from recipe_guard.budget import Amount, over_budget
-from recipe_guard.files import FORMAT_VERSION, Json, read_prepared_rows, write_jsonl
+from recipe_guard.common.budget import Amount, over_budget
+from recipe_guard.common.faults import Status, Verdict
+from recipe_guard.common.files import FORMAT_VERSION, Json, read_prepared_rows, write_jsonl
 
-Status = Literal["kept", "repaired", "rejected"]
 STATUSES: tuple[Status, ...] = ("kept", "repaired", "rejected")
 _EXAMPLES_PER_CAUSE = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    status: Status
-    code: str
-    detail: str  # reads on from the utterance's id, and ends with the remedy
-    source: str = ""  # the guilty line, where that is not the utterance's own
-    requested: bool = False  # the user asked for this drop, so it is outside the budget
-
-
-class Unusable(Exception):
-    """Why audio or features cannot be used. The detail is as a `Verdict`'s."""
-
-    def __init__(self, code: str, detail: str) -> None:
-        super().__init__(code, detail)
-        self.code, self.detail = code, detail
-
-
-def rejected(code: str, detail: str, source: str = "", requested: bool = False) -> Verdict:
-    return Verdict("rejected", code, detail, source, requested)
-
-
-def repaired(code: str, detail: str, source: str = "") -> Verdict:
-    return Verdict("repaired", code, detail, source)
 
 
 def printable(text: str) -> str:

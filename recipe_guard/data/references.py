@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from recipe_guard.files import FORMAT_VERSION, Json, digest, read_prepared_rows, write_jsonl
+from recipe_guard.common.files import FORMAT_VERSION, Json, digest, read_prepared_rows, write_jsonl
 
 
 class Reference(NamedTuple):

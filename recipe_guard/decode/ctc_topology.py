@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recipe_guard.errors import RecipeError, UsageError
-from recipe_guard.feasibility import BLANK_ID
+from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.feasibility import BLANK_ID
 
 MOST_TOKENS_FOR_AUTO_STANDARD = 500
 MOST_TOKENS_FOR_STANDARD = 2000

@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from recipe_guard.console import plural
-from recipe_guard.data.tokenizer import Tokenizer
+from recipe_guard.common.console import plural
+from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.feasibility import SHORTEST_INPUT_FRAMES, SUBSAMPLING
+from recipe_guard.common.features import FRAME_SECONDS
+from recipe_guard.common.files import numbered
 from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, Topology, choose_topology, collapse
 from recipe_guard.decode.options import DEFAULT_METHODS, METHODS, SearchOptions
 from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
-from recipe_guard.errors import RecipeError, UsageError
-from recipe_guard.feasibility import FRAME_SECONDS, SHORTEST_INPUT_FRAMES, SUBSAMPLING
-from recipe_guard.files import numbered
-from recipe_guard.guards.failures import is_out_of_memory, release_memory
-from recipe_guard.guards.model_state import device_of
 from recipe_guard.losses.backend import import_k2
-from recipe_guard.train import checkpoints
+from recipe_guard.models import checkpoints
+from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.runtime.devices import device_of
+from recipe_guard.runtime.failures import is_out_of_memory, release_memory
 
 log = logging.getLogger(__name__)
 

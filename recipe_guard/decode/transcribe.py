@@ -6,13 +6,13 @@ from pathlib import Path
 import soundfile as sf
 import torch
 
-from recipe_guard.data.audio_source import audio_file
-from recipe_guard.data.fbank import fbank
-from recipe_guard.data.ledger import Unusable
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.faults import Unusable
+from recipe_guard.data.audio.fbank import fbank
+from recipe_guard.data.audio.locations import audio_file
+from recipe_guard.data.audio.tracks import TrackJob, make_tracks
 from recipe_guard.data.options import AudioOptions
-from recipe_guard.data.tracks import TrackJob, make_tracks
 from recipe_guard.decode.recognizer import Recognizer
-from recipe_guard.errors import RecipeError
 
 
 def transcribe_file(recognizer: Recognizer, method: str, path: Path) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recipe_guard.feasibility import BLANK_ID
+from recipe_guard.common.feasibility import BLANK_ID
 from recipe_guard.models.transducer import Transducer
 
 

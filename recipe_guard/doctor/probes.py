@@ -85,7 +85,7 @@ def _own_module(name: str) -> Any:
 
 def icefall_imports() -> None:
     if not importlib.util.find_spec("k2"):
-        _own_module("plugin.stand_in").install()
+        _own_module("plugin.k2_shim").install()
     importlib.import_module("icefall.utils")
 
 

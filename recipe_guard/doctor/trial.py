@@ -8,8 +8,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from recipe_guard.common.files import Json
 from recipe_guard.doctor import probes
-from recipe_guard.files import Json
 
 _TIMEOUT_SECONDS = 180  # a first import from a network disk is slow
 _LONGEST_COMPLAINT = 300

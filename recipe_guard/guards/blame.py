@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from recipe_guard.guards import batch as batches
-from recipe_guard.guards.batch import Batch, Fault
+from recipe_guard.common import batch as batches
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.faults import Fault
 from recipe_guard.guards.model_state import first_non_finite
 from recipe_guard.guards.passes import Pass, Passes
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from recipe_guard.errors import first_line
-from recipe_guard.guards import batch as batches
-from recipe_guard.guards.batch import Batch, Fault
+from recipe_guard.common import batch as batches
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.errors import first_line
+from recipe_guard.common.faults import Fault
 
 
 class GuardedDataset:

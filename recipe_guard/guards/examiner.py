@@ -7,21 +7,22 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from recipe_guard.budget import Amount
-from recipe_guard.feasibility import FRAME_SECONDS
-from recipe_guard.guards import batch as batches
+from recipe_guard.common import batch as batches
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.features import FRAME_SECONDS
 from recipe_guard.guards import memory
-from recipe_guard.guards.batch import Batch, Fault
 from recipe_guard.guards.blame import Outcome, run_and_blame, sound_data_fails
-from recipe_guard.guards.failures import describe, is_fatal
 from recipe_guard.guards.model_state import undisturbed
 from recipe_guard.guards.passes import LossFunction, Passes
 from recipe_guard.guards.policy import Policy
-from recipe_guard.guards.ranks import Ranks
 from recipe_guard.guards.record import Record
 from recipe_guard.guards.referee import Referee, Vote
 from recipe_guard.guards.results import Result, add_up, result_of
 from recipe_guard.guards.screen import Screen
+from recipe_guard.runtime.failures import describe, is_fatal
+from recipe_guard.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipe_guard.budget import Amount
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.faults import Fault
 from recipe_guard.guards import memory
-from recipe_guard.guards.batch import Batch, Fault
 from recipe_guard.guards.examiner import Examiner
 from recipe_guard.guards.lengths import Encoder, OutputFrames
-from recipe_guard.guards.model_state import device_of, in_mode
+from recipe_guard.guards.model_state import in_mode
 from recipe_guard.guards.passes import LossFunction
 from recipe_guard.guards.policy import Policy
-from recipe_guard.guards.ranks import Ranks
 from recipe_guard.guards.record import Record
 from recipe_guard.guards.results import Result, add_up
 from recipe_guard.guards.screen import Screen
 from recipe_guard.guards.update import lower_the_scale, update
+from recipe_guard.runtime.devices import device_of
+from recipe_guard.runtime.ranks import Ranks
 
 
 class Guard:

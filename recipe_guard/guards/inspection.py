@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-from recipe_guard.feasibility import usual_output_frames
-from recipe_guard.guards import batch as batches
+from recipe_guard.common import batch as batches
+from recipe_guard.common.feasibility import usual_output_frames
 from recipe_guard.guards.saved_batch import load_batch
 from recipe_guard.guards.screen import Screen
 

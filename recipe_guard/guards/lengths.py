@@ -5,8 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from recipe_guard.guards.failures import is_fatal, is_out_of_memory
-from recipe_guard.guards.model_state import device_of, undisturbed
+from recipe_guard.guards.model_state import undisturbed
+from recipe_guard.runtime.devices import device_of
+from recipe_guard.runtime.failures import is_fatal, is_out_of_memory
 
 Encoder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 

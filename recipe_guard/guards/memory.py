@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import torch
 
-from recipe_guard.guards.batch import Batch
-from recipe_guard.guards.failures import is_fatal, is_out_of_memory, release_memory
-from recipe_guard.guards.model_state import device_of, undisturbed
+from recipe_guard.common.batch import Batch
+from recipe_guard.guards.model_state import undisturbed
 from recipe_guard.guards.passes import Passes
+from recipe_guard.runtime.devices import device_of
+from recipe_guard.runtime.failures import is_fatal, is_out_of_memory, release_memory
 
 _OPTIMIZER_COPIES = 2  # Adam and its relatives keep two numbers for each weight
 _FIRST_TRY = 32

@@ -1,17 +1,14 @@
 """Running a model without leaving a trace, and finding where it is not finite."""
 
-import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-
-def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
+from recipe_guard.common.finite import is_finite, non_finite_names
+from recipe_guard.runtime.devices import device_of
+from recipe_guard.runtime.random_streams import same_random_streams
 
 
 class Buffers:
@@ -44,17 +41,6 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 @contextmanager
-def same_random_streams(device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-@contextmanager
 def undisturbed(model: nn.Module, training: bool) -> Iterator[None]:
     """Afterwards the model's attributes, buffers and gradients and every random stream are as they were."""
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
@@ -75,10 +61,6 @@ def undisturbed(model: nn.Module, training: bool) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def non_finite_names(tensors: Mapping[str, Any]) -> list[str]:
-    return [name for name, value in tensors.items() if not _is_finite(value)]
-
-
 def first_non_finite(model: nn.Module, run: Callable[[], object]) -> str:
     """Where `run`, a forward and backward pass, first goes wrong."""
     if names := non_finite_names(dict(model.named_parameters())):
@@ -87,7 +69,7 @@ def first_non_finite(model: nn.Module, run: Callable[[], object]) -> str:
 
     def watch(name: str) -> Callable[..., None]:
         def hook(module: nn.Module, _: Any, output: Any) -> None:
-            if not outputs and not _is_finite(output):
+            if not outputs and not is_finite(output):
                 outputs.append(f"the output of {name or 'the model'} ({type(module).__name__})")
 
         return hook
@@ -104,11 +86,3 @@ def first_non_finite(model: nn.Module, run: Callable[[], object]) -> str:
     # Backward runs from the last parameter to the first.
     gradients = non_finite_names({name: parameter.grad for name, parameter in model.named_parameters()})
     return outputs[0] if outputs else f"the gradient of {gradients[-1]}" if gradients else "the loss"
-
-
-def _is_finite(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return not value.is_floating_point() or bool(value.isfinite().all())
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    return all(map(_is_finite, value)) if isinstance(value, list | tuple) else True

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from recipe_guard.guards import batch as batches
-from recipe_guard.guards.batch import Batch
-from recipe_guard.guards.failures import describe, is_fatal, is_out_of_memory, release_memory
+from recipe_guard.common import batch as batches
+from recipe_guard.common.batch import Batch
 from recipe_guard.guards.model_state import Buffers
+from recipe_guard.runtime.failures import describe, is_fatal, is_out_of_memory, release_memory
 
 LossFunction = Callable[[Batch], Tensor | tuple[Tensor, Mapping[str, Any]]]
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from recipe_guard.budget import DEFAULT_MAX_REJECTED
+from recipe_guard.common.budget import DEFAULT_MAX_REJECTED
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import Any
 
 import orjson
 
-from recipe_guard.budget import Amount, over_budget
-from recipe_guard.console import plural, some
-from recipe_guard.files import FORMAT_VERSION, Json
-from recipe_guard.guards.batch import Batch, Fault
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.budget import Amount, over_budget
+from recipe_guard.common.console import plural, some
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.files import FORMAT_VERSION, Json
 from recipe_guard.guards.saved_batch import save_batch
 
 log = logging.getLogger(__name__)

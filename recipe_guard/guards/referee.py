@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from recipe_guard.budget import Amount
-from recipe_guard.errors import ModelFailed, TrainingStopped
-from recipe_guard.feasibility import FRAME_SECONDS
-from recipe_guard.guards import batch as batches
-from recipe_guard.guards.batch import Batch, Fault
+from recipe_guard.common import batch as batches
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.errors import ModelFailed, TrainingStopped
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.features import FRAME_SECONDS
+from recipe_guard.common.finite import non_finite_names
 from recipe_guard.guards.blame import SMALLEST_SCALE, Outcome
-from recipe_guard.guards.failures import is_fatal
-from recipe_guard.guards.model_state import non_finite_names
 from recipe_guard.guards.passes import Passes
 from recipe_guard.guards.policy import Policy
-from recipe_guard.guards.ranks import Ranks
 from recipe_guard.guards.record import Record
 from recipe_guard.guards.results import result_of
+from recipe_guard.runtime.failures import is_fatal
+from recipe_guard.runtime.ranks import Ranks
 
 _MODEL_FAILURES = ("model_faults", "diverged", "non_finite_weights", "scale_collapsed")
 

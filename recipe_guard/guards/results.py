@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from recipe_guard.guards import batch as batches
+from recipe_guard.common import batch as batches
 from recipe_guard.guards.blame import Outcome
 
 

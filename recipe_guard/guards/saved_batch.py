@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import FORMAT_VERSION, atomic, check_format_version
-from recipe_guard.guards.batch import Batch, Fault, cut_ids
+from recipe_guard.common.batch import Batch, cut_ids
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.files import FORMAT_VERSION, atomic, check_format_version
 from recipe_guard.guards.safe_load import safe_load
 
 log = logging.getLogger(__name__)

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from recipe_guard.feasibility import length_fault
-from recipe_guard.guards import batch as batches
-from recipe_guard.guards.batch import Batch, Fault
+from recipe_guard.common import batch as batches
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.faults import NO_TRANSCRIPT, Fault, pairing_fault
+from recipe_guard.common.feasibility import length_fault
 
-NO_TRANSCRIPT = "no_transcript", "has a supervision without text. Add it, or remove the cut."
 _COLUMNS = ("text", "num_frames", "sequence_idx", "start_frame")
 
 
@@ -74,9 +74,3 @@ class Screen:
             what = "the blank" if wrong == self.blank_id else f"outside the model's 0 to {limit - 1}"
             return ("bad_token", f"has the token id {wrong}, which is {what}. Check the text and the tokenizer.")
         return length_fault(frames, self.output_frames(frames), tokens, self.heads)
-
-
-def pairing_fault(count: int) -> tuple[str, str]:
-    if count == 0:
-        return "no_supervision", "has no supervision, and so no transcript. Remove the cut."
-    return ("several_supervisions", f"has {count} supervisions, not 1. Split it with `recipe-guard check --fix`.")

@@ -4,7 +4,7 @@ import importlib
 import logging
 from types import ModuleType
 
-from recipe_guard.errors import UsageError
+from recipe_guard.common.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,8 @@ def import_k2(backend: str) -> ModuleType | None:
     except (ImportError, OSError) as error:
         if backend == "k2":
             raise UsageError(
-                f"--backend k2, but k2 does not import: {error}. Install it with local/setup.sh --k2-wheel, "
-                "or use --backend builtin."
+                f"--backend k2, but k2 does not import: {error}. "
+                "`recipe-guard doctor` says how to install it. Or use --backend builtin."
             ) from None
         if getattr(error, "name", None) != "k2":
             log.warning(f"k2 is installed but does not import, so it is not used: {error}")

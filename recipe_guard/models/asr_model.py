@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
-from recipe_guard.feasibility import BLANK_ID
+from recipe_guard.common.feasibility import BLANK_ID
 from recipe_guard.models.conformer import Conformer, Subsampling
 from recipe_guard.models.settings import ModelSettings
 from recipe_guard.models.transducer import Transducer, token_classifier

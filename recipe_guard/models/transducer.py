@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from recipe_guard.feasibility import BLANK_ID
+from recipe_guard.common.feasibility import BLANK_ID
 
 _INITIAL_ODDS_OF_BLANK = 7
 _PRUNE_RANGE = 5

@@ -10,16 +10,15 @@ from typing import Any
 
 from torch.multiprocessing import ProcessExitedException
 
-from recipe_guard import forbid_lazy_indexing
-from recipe_guard.cli import exiting_on_errors
-from recipe_guard.console import log_to_console, share_log_files
-from recipe_guard.errors import RecipeError, UsageError
-from recipe_guard.plugin import lexicon
-from recipe_guard.plugin.checklist import Checklist
-from recipe_guard.plugin.decoding import Decoding
+from recipe_guard.common.console import log_to_console, share_log_files
+from recipe_guard.common.errors import RecipeError, UsageError, exiting_on_errors
+from recipe_guard.data.shar.indexing import forbid_lazy_indexing
+from recipe_guard.plugin.decode.decoding import Decoding
 from recipe_guard.plugin.options import ExecOptions
-from recipe_guard.plugin.script import Arguments, Script, prepare_process, top_level_names
-from recipe_guard.plugin.training import Training
+from recipe_guard.plugin.script import lexicon
+from recipe_guard.plugin.script.checklist import Checklist
+from recipe_guard.plugin.script.patching import Arguments, Script, prepare_process, top_level_names
+from recipe_guard.plugin.train.training import Training
 
 log = logging.getLogger(__name__)
 

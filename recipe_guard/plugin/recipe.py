@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from recipe_guard.common.errors import RecipeError, UsageError, first_line
+from recipe_guard.common.files import numbered, numbered_lines, write_bytes
 from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
-from recipe_guard.errors import RecipeError, UsageError, first_line
-from recipe_guard.files import numbered, numbered_lines, write_bytes
-from recipe_guard.plugin.script import parse
+from recipe_guard.plugin.script.patching import parse
 
 _BATCHES_IN_AN_EPOCH = 50  # at the least, when the batch size is ours to choose
 _SMALLEST_MAX_DURATION, _USUAL_MAX_DURATION = 10, 200

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from recipe_guard.budget import Amount
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.files import read_json, read_jsonl
+from recipe_guard.common.limits import THRESHOLDS, Limits, Threshold, flag_of
 from recipe_guard.data.cut_table import text_of
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.ledger import Row, Tally, read_ledger
-from recipe_guard.data.limits import THRESHOLDS, Limits, Threshold, flag_of
-from recipe_guard.data.stages import STAGES
-from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.files import read_json, read_jsonl
-from recipe_guard.report.damage import Damage
+from recipe_guard.data.stages.stage import STAGES
+from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.report.damage import DamagedFiles
 
 _EXAMPLES = 10
 
@@ -43,7 +43,7 @@ class Cause:
     examples: list[Row]
 
 
-class Split:
+class SplitSummary:
     def __init__(self, name: str, rows: Iterable[Row], left_out: Collection[str], excluded: Collection[str]) -> None:
         """`left_out` holds the ids that the training guards named, and `excluded` those of --exclude."""
         self.name, self.tally, self.durations = name, Tally(name), Spread()
@@ -92,7 +92,7 @@ class LimitCost:
 
 @dataclass
 class Corpus:
-    splits: dict[str, Split] = field(default_factory=dict)
+    splits: dict[str, SplitSummary] = field(default_factory=dict)
     unfinished_stage: str | None = None
     limits: Limits | None = None
     limit_costs: list[LimitCost] = field(default_factory=list)
@@ -105,7 +105,7 @@ class Corpus:
         return sorted(causes, key=lambda cause: (cause.status != "rejected", -cause.amount.utterances))
 
 
-def read_corpus(data: DataDir, left_out: Mapping[str, Collection[str]], damage: Damage) -> Corpus | None:
+def read_corpus(data: DataDir, left_out: Mapping[str, Collection[str]], damage: DamagedFiles) -> Corpus | None:
     """None if nothing has been imported."""
     if not data.splits_file.exists():
         return None
@@ -119,7 +119,9 @@ def read_corpus(data: DataDir, left_out: Mapping[str, Collection[str]], damage: 
         for name in data.splits():
             excluded = corpus.limits.excluded if corpus.limits and name in FILTERED_SPLITS else ()
             with damage.reading(data.ledger(name)):
-                corpus.splits[name] = Split(name, read_ledger(data.ledger(name)), left_out.get(name, ()), excluded)
+                corpus.splits[name] = SplitSummary(
+                    name, read_ledger(data.ledger(name)), left_out.get(name, ()), excluded
+                )
     if "train" in corpus.splits and corpus.unfinished_stage not in ("fbank", "bpe"):
         with damage.reading(data.cuts("train")):
             corpus.token_rates = _token_rates(data, corpus.splits["train"].rejected_ids)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from recipe_guard.errors import RecipeError, first_line
+from recipe_guard.common.errors import RecipeError, first_line
 
 
-class Damage(list[str]):
+class DamagedFiles(list[str]):
     """A sentence for each file that could not be read."""
 
     @contextmanager

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import orjson
 
-from recipe_guard.files import FORMAT_VERSION, Json, check_format_version, numbered_lines
-from recipe_guard.report.damage import Damage
+from recipe_guard.common.files import FORMAT_VERSION, Json, check_format_version, numbered_lines
+from recipe_guard.report.damage import DamagedFiles
 
 _EXAMPLES = 10
 
@@ -48,7 +48,7 @@ class Events:
             self.by_batch[Path(row["batch"]).name] = {"step": step, "split": split}
 
 
-def read_events(exp_dir: Path, damage: Damage) -> Events:
+def read_events(exp_dir: Path, damage: DamagedFiles) -> Events:
     events = Events()
     for path in sorted(exp_dir.glob("guard/events*.jsonl")):
         with damage.reading(path):

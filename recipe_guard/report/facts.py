@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from recipe_guard.common.files import numbered
+from recipe_guard.common.history import HISTORY_FILE, Past, read_history
 from recipe_guard.data.layout import DataDir
-from recipe_guard.files import numbered
-from recipe_guard.history import HISTORY_FILE, Past, read_history
 from recipe_guard.report.corpus import Corpus, read_corpus
-from recipe_guard.report.damage import Damage
+from recipe_guard.report.damage import DamagedFiles
 from recipe_guard.report.events import Events, read_events
 from recipe_guard.report.scores import Score, read_scores, unfinished_decodings
 from recipe_guard.suspects.listing import RANKING_FILE, Ranking, read_ranking
@@ -27,7 +27,7 @@ class Facts:
     unfinished_decodings: list[str]
     ranking: Ranking | None
     has_other_tokenizer: bool
-    damage: Damage
+    damage: DamagedFiles
 
     @property
     def has_trained(self) -> bool:
@@ -58,7 +58,7 @@ class Facts:
 
 
 def gather(data: DataDir, exp_dir: Path, failed_stage: str | None = None) -> Facts:
-    damage, history, ranking, has_other_tokenizer = Damage(), Past(), None, False
+    damage, history, ranking, has_other_tokenizer = DamagedFiles(), Past(), None, False
     events = read_events(exp_dir, damage)
     corpus, scores = read_corpus(data, events.left_out, damage), read_scores(exp_dir, data, damage)
     with damage.reading(exp_dir / HISTORY_FILE):

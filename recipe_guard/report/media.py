@@ -11,9 +11,10 @@ import soxr
 from matplotlib import colormaps, image
 from numpy.typing import NDArray
 
-from recipe_guard.data.layout import SAMPLE_RATE, DataDir
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import Json, read_jsonl
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.features import SAMPLE_RATE
+from recipe_guard.common.files import Json, read_jsonl
+from recipe_guard.data.layout import DataDir
 
 LONGEST_CLIP_SECONDS = 20
 _WIDEST_PICTURE = 600

@@ -11,13 +11,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from recipe_guard import __version__
-from recipe_guard.console import plural
-from recipe_guard.files import write_bytes
+from recipe_guard.common.console import plural
+from recipe_guard.common.files import write_bytes
+from recipe_guard.common.version import __version__
 from recipe_guard.report import media, plots
 from recipe_guard.report.facts import Facts
 from recipe_guard.report.saved_batches import SavedBatch, find_batches, read_batches
-from recipe_guard.report.verdict import Verdict
+from recipe_guard.report.verdict import Conclusion
 
 PAGE_FILE = "report.html"
 
@@ -29,7 +29,7 @@ _SCORES_IN_DETAIL = 12
 _CODE = re.compile(r"`(recipe-guard [^`]+)`|((?<![^ (])--[a-z][a-z0-9-]+)")
 
 
-def write_page(facts: Facts, verdict: Verdict) -> Path:
+def write_page(facts: Facts, verdict: Conclusion) -> Path:
     pictures, audio = media.Room(_PICTURE_CHARACTERS), media.Room(_AUDIO_CHARACTERS)
     batch_files = find_batches(facts.exp_dir)
     batches = list(read_batches(batch_files, facts.events, pictures))

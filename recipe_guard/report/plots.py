@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from recipe_guard.data.limits import Threshold
-from recipe_guard.history import Past, Point
+from recipe_guard.common.history import Past, Point
+from recipe_guard.common.limits import Threshold
 from recipe_guard.report.corpus import Spread
 from recipe_guard.report.events import Kind
 

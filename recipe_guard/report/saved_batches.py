@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from recipe_guard.errors import first_line
+from recipe_guard.common.errors import first_line
 from recipe_guard.report import media
 from recipe_guard.report.events import Events
 
@@ -15,7 +15,7 @@ _MOST_FINDINGS = 3  # of one batch
 
 
 @dataclass(frozen=True)
-class Finding:
+class SavedFinding:
     id: str  # empty if the model is to blame
     code: str
     detail: str
@@ -32,7 +32,7 @@ class SavedBatch:
     step: int | None
     split: str
     utterances: int = 0
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[SavedFinding] = field(default_factory=list)
     further_findings: int = 0
     failure: str = ""  # to open
 
@@ -62,18 +62,20 @@ def read_batches(paths: list[Path], events: Events, room: media.Room) -> Iterato
         yield saved
 
 
-def _illustrated(finding: dict[str, Any], batch: dict[str, Any], room: media.Room) -> Finding:
-    from recipe_guard.guards import batch as batches
+def _illustrated(finding: dict[str, Any], batch: dict[str, Any], room: media.Room) -> SavedFinding:
+    from recipe_guard.common import batch as batches
 
     name, code, detail, source = (str(finding.get(key, "")) for key in ("id", "code", "detail", "source"))
     if name not in batch["cut_ids"]:  # the model is to blame, or the features did not load
-        return Finding(name, code, detail, source)
+        return SavedFinding(name, code, detail, source)
     row = batch["cut_ids"].index(name)
     spans = zip(batches.owners(batch), batches.ends(batch), batch["supervisions"]["text"], strict=False)
     own = [(end, str(text)) for owner, end, text in spans if owner == row]
     texts, features = [text for _, text in own], batch["inputs"][row].float().numpy()
     features = features[: max([0, *(end for end, _ in own)]) or None]
     if features.ndim != 2 or not features.size:
-        return Finding(name, code, detail, source, texts)
+        return SavedFinding(name, code, detail, source, texts)
     picture = room.admit(lambda: media.spectrogram(features))
-    return Finding(name, code, detail, source, texts, len(features), int(media.non_finite(features).sum()), picture)
+    return SavedFinding(
+        name, code, detail, source, texts, len(features), int(media.non_finite(features).sum()), picture
+    )

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from recipe_guard.common.files import Json, numbered_lines, read_json
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.references import Reference, fingerprint, read_references
-from recipe_guard.decode.scoring import Scored, align, count_errors, headline
-from recipe_guard.files import Json, numbered_lines, read_json
-from recipe_guard.report.damage import Damage
+from recipe_guard.report.damage import DamagedFiles
+from recipe_guard.scoring.error_rates import Scored, align, count_errors, headline
 
 _WORST = 10
 _WORDS_SHOWN = 60
@@ -64,7 +64,7 @@ class Score:
         return heapq.nlargest(_WORST, speakers.items(), key=lambda item: item[1]["wer"])
 
 
-def read_scores(exp_dir: Path, data: DataDir, damage: Damage) -> list[Score]:
+def read_scores(exp_dir: Path, data: DataDir, damage: DamagedFiles) -> list[Score]:
     scores = []
     for path in sorted(exp_dir.glob("decode/*/*/score.json"), key=lambda path: (path.parts[-3] == "dev", path)):
         with damage.reading(path):

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from recipe_guard.console import plural, some
+from recipe_guard.common.console import plural, some
 from recipe_guard.report.facts import Facts
-from recipe_guard.report.verdict import Verdict
+from recipe_guard.report.verdict import Conclusion
 
 
-def summarize(facts: Facts, verdict: Verdict) -> Iterator[str]:
+def summarize(facts: Facts, verdict: Conclusion) -> Iterator[str]:
     yield f"\nData ({facts.data.root}/ledger)"
     for split in facts.corpus.splits.values() if facts.corpus else ():
         yield from (f"  {line}" for line in (*split.tally.causes(), split.tally.totals()))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from recipe_guard.console import plural, some
+from recipe_guard.common.console import plural, some
 from recipe_guard.report.facts import Facts, epoch_of
 
 Level = Literal["done", "caution", "failed"]
@@ -15,17 +15,17 @@ _SEE_OUTPUT = "The command's own output says why. If it was interrupted, the sam
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Conclusion:
     level: Level
     title: str
     reasons: list[str]  # for the title
     cautions: list[str]  # whatever else bears on how far to trust the run
 
 
-def judge(facts: Facts, max_rejected: float, allow_missing: bool = False) -> Verdict:
+def judge(facts: Facts, max_rejected: float, allow_missing: bool = False) -> Conclusion:
     level, title, reasons = _outcome(facts, _over_budget(facts, max_rejected), allow_missing)
     cautions = [caution for caution in _cautions(facts) if caution not in reasons]
-    return Verdict("caution" if level == "done" and cautions else level, title, reasons, cautions)
+    return Conclusion("caution" if level == "done" and cautions else level, title, reasons, cautions)
 
 
 def _outcome(facts: Facts, over_budget: list[str], allow_missing: bool) -> tuple[Level, str, list[str]]:

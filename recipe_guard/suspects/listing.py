@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from recipe_guard.data.kaldi_table import read_ids
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import Json, file_digest, read_json, write_json, write_lines
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import Json, file_digest, read_json, write_json, write_lines
+from recipe_guard.data.text.kaldi_table import read_ids
 
 RANKING_FILE = "suspects.json"
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from recipe_guard.feasibility import BLANK_ID
-from recipe_guard.guards.model_state import device_of
+from recipe_guard.common.feasibility import BLANK_ID
 from recipe_guard.models.asr_model import AsrModel
+from recipe_guard.runtime.devices import device_of
 
 # A model learns what most transcripts agree on first, and the wrong ones by heart later. So early epochs see what
 # the last may have memorised, and late ones clear the sound utterances that were only hard.

@@ -10,23 +10,23 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from recipe_guard.console import plural, progress, some
+from recipe_guard.common import batch as batches
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.console import plural, progress, some
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.feasibility import BLANK_ID, usual_output_frames
+from recipe_guard.common.files import digest, file_digest, numbered
+from recipe_guard.common.limits import Limits
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
-from recipe_guard.data.limits import Limits
-from recipe_guard.data.loader import minding_workers
 from recipe_guard.decode.options import SearchOptions
 from recipe_guard.decode.recognizer import Recognizer
-from recipe_guard.errors import RecipeError
-from recipe_guard.feasibility import BLANK_ID, usual_output_frames
-from recipe_guard.files import digest, file_digest, numbered
-from recipe_guard.guards import batch as batches
-from recipe_guard.guards.batch import Batch
-from recipe_guard.guards.failures import is_out_of_memory, release_memory
-from recipe_guard.guards.model_state import device_of
 from recipe_guard.guards.screen import Screen
 from recipe_guard.losses.backend import transducer_loss_backend
+from recipe_guard.runtime.devices import device_of
+from recipe_guard.runtime.failures import is_out_of_memory, release_memory
+from recipe_guard.runtime.loader_workers import explain_worker_deaths
 from recipe_guard.suspects.listing import RANKING_FILE, Ranking, Suspect, earlier_ranking, write_ranking
 from recipe_guard.suspects.misfit import choose_epochs, misfit
 from recipe_guard.suspects.reading import read_batches
@@ -113,7 +113,7 @@ class _Panel:
     def misfits(self, table: CutTable, rows: list[int]) -> dict[str, float]:
         """By id, the mean over the epochs. It is infinite where the text has no alignment to the audio."""
         workers = _WORKERS_BESIDE_A_GPU if self._device.type == "cuda" else 0
-        with minding_workers():
+        with explain_worker_deaths():
             return dict(progress(self._each_misfit(self._read(table, rows, workers)), "Suspects", len(rows)))
 
     def hear(self, table: CutTable, rows: list[int]) -> dict[str, str]:

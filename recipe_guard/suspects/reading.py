@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from recipe_guard.data.buckets import longest_first
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.files import Json
 from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.loader import NamedCut, features_from_shard, load_batch, load_batches
 from recipe_guard.data.shar.shards import Damage
-from recipe_guard.data.shar.source import Origin, is_as_in_its_shard
-from recipe_guard.files import Json
-from recipe_guard.guards.batch import Batch
+from recipe_guard.data.sources.shar import Origin, is_as_in_its_shard
+from recipe_guard.loading.buckets import longest_first
+from recipe_guard.loading.loader import NamedCut, features_from_shard, load_batch, load_batches
 
 
 def read_batches(table: CutTable, rows: Sequence[int], batch_seconds: float, workers: int) -> Iterator[Batch]:

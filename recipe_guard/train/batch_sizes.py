@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from recipe_guard.data.buckets import Buckets, worst_batches
-from recipe_guard.data.layout import NUM_MEL_BINS, num_frames
-from recipe_guard.guards.batch import Batch
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.features import NUM_MEL_BINS, num_frames
+from recipe_guard.common.history import History, Scanned
 from recipe_guard.guards.guard import Guard
 from recipe_guard.guards.memory import largest_that_fits
-from recipe_guard.guards.ranks import Ranks
-from recipe_guard.history import History, Scanned
+from recipe_guard.loading.buckets import Buckets, worst_batches
+from recipe_guard.runtime.ranks import Ranks
 from recipe_guard.train.corpus import Split
 
 log = logging.getLogger(__name__)

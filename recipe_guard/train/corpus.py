@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from recipe_guard.budget import Amount
-from recipe_guard.data.layout import DataDir, num_frames, unperturbed
-from recipe_guard.data.ledger import Verdict, read_ledger, rejected
-from recipe_guard.data.limits import Limits
-from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.errors import RecipeError
-from recipe_guard.guards.batch import Fault
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.faults import Fault, Verdict, rejected
+from recipe_guard.common.features import num_frames
+from recipe_guard.common.limits import Limits
+from recipe_guard.data.layout import DataDir, unperturbed
+from recipe_guard.data.ledger import read_ledger
 from recipe_guard.guards.guard import Guard
+from recipe_guard.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

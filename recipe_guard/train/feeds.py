@@ -7,15 +7,15 @@ from typing import Protocol
 
 import torch
 
-from recipe_guard.data.buckets import Buckets
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.errors import UsageError
+from recipe_guard.common.files import Json, digest
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.loader import Augmentation, load_batches, sample_features
-from recipe_guard.errors import UsageError
-from recipe_guard.files import Json, digest
-from recipe_guard.guards.batch import Batch
-from recipe_guard.guards.ranks import Ranks
+from recipe_guard.loading.buckets import Buckets
+from recipe_guard.loading.loader import Augmentation, load_batches, sample_features
+from recipe_guard.runtime.ranks import Ranks
 from recipe_guard.train.corpus import Gate, Split
 
 

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any, Literal
 
-from recipe_guard.feasibility import SUBSAMPLING
+from recipe_guard.common.feasibility import SUBSAMPLING
+from recipe_guard.common.history import History
 from recipe_guard.guards.results import Result, add_up
-from recipe_guard.history import History
 
 log = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.guards.batch import Batch
-from recipe_guard.guards.model_state import device_of
+from recipe_guard.common.batch import Batch
 from recipe_guard.losses.backend import transducer_loss_backend
+from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.runtime.devices import device_of
 
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SIMPLE_LOSS_SCALE = 0.5

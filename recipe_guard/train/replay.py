@@ -3,18 +3,18 @@
 import logging
 from pathlib import Path
 
-from recipe_guard.data.loader import seed_everything
-from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.errors import RecipeError
-from recipe_guard.feasibility import BLANK_ID
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.feasibility import BLANK_ID
 from recipe_guard.guards.blame import run_and_blame
 from recipe_guard.guards.lengths import OutputFrames
 from recipe_guard.guards.passes import Passes
 from recipe_guard.guards.saved_batch import load_batch
 from recipe_guard.guards.screen import Screen
+from recipe_guard.models import checkpoints
 from recipe_guard.models.asr_model import AsrModel
-from recipe_guard.train import checkpoints
-from recipe_guard.train.launch import own_device
+from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.runtime.devices import own_device
+from recipe_guard.runtime.random_streams import seed_everything
 from recipe_guard.train.objective import Objective
 
 log = logging.getLogger(__name__)

@@ -9,25 +9,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipe_guard.budget import Amount
-from recipe_guard.data.buckets import Buckets
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.feasibility import SUBSAMPLING
+from recipe_guard.common.features import FRAME_SECONDS
+from recipe_guard.common.files import digest, file_digest
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.loader import seed_everything
-from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.errors import RecipeError
-from recipe_guard.feasibility import FRAME_SECONDS, SUBSAMPLING
-from recipe_guard.files import digest, file_digest
 from recipe_guard.guards.guard import Guard
-from recipe_guard.guards.ranks import Ranks
+from recipe_guard.loading.buckets import Buckets
+from recipe_guard.models import checkpoints
 from recipe_guard.models.asr_model import AsrModel
+from recipe_guard.models.checkpoints import Checkpoint
 from recipe_guard.models.settings import PRESETS, ModelSettings
-from recipe_guard.train import checkpoints, sizing
+from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.runtime.devices import limit_memory, make_scaler
+from recipe_guard.runtime.launch import require_same
+from recipe_guard.runtime.random_streams import seed_everything
+from recipe_guard.runtime.ranks import Ranks
+from recipe_guard.train import saving, sizing
 from recipe_guard.train.batch_sizes import MemoryScan
-from recipe_guard.train.checkpoints import Checkpoint
 from recipe_guard.train.corpus import Gate
 from recipe_guard.train.feeds import Feed, Loading, ManifestFeed, Position
-from recipe_guard.train.launch import limit_memory, make_scaler, require_same
 from recipe_guard.train.objective import Objective
 from recipe_guard.train.options import TrainOptions
 from recipe_guard.train.shar_feed import SharFeed
@@ -209,7 +212,7 @@ class Run:
         }
         if self.ranks.rank == 0:
             try:
-                checkpoints.save(path, self.model, self.tokenizer, state)
+                saving.save(path, self.model, self.tokenizer, state)
             except (OSError, RecipeError) as error:
                 failure = error
         if failure := (self.ranks.gather(failure)[0] if together else failure):

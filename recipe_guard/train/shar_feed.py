@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from recipe_guard.data.buckets import Buckets
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.files import Json, digest, file_digest
 from recipe_guard.data.cut_table import source_of, text_of
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.loader import Augmentation, NamedCut, features_from_shard, load_batch, worker_options
 from recipe_guard.data.shar.catalog import Catalog
 from recipe_guard.data.shar.index import Index
-from recipe_guard.data.shar.loader import SharLoader
-from recipe_guard.data.shar.plan import Batching, Plan
 from recipe_guard.data.shar.shards import Damage, Shard
 from recipe_guard.data.shar.survey import read_manifest
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import Json, digest, file_digest
-from recipe_guard.guards.batch import Batch, Fault
+from recipe_guard.loading.buckets import Buckets
+from recipe_guard.loading.loader import Augmentation, NamedCut, features_from_shard, load_batch
+from recipe_guard.loading.shar_loader import SharLoader
+from recipe_guard.loading.shar_plan import Batching, Plan
+from recipe_guard.runtime.loader_workers import worker_options
 from recipe_guard.train.corpus import Gate, Split
 from recipe_guard.train.feeds import Loading, Position
 
@@ -44,7 +46,7 @@ class SharFeed:
         def choose(shard: Shard, cuts: list[Json]) -> list[bool]:
             entry, counts = entries[shard.cuts], list[int | None]()
             if file_digest(shard.cuts) != entry.version and read_manifest(shard.cuts)[1]:  # not merely damaged
-                raise RecipeError(f"{shard.cuts} has changed since it was prepared. Run prepare.sh --shar true again.")
+                raise RecipeError(f"{shard.cuts} has changed. Run `recipe-guard prepare --shar true` again.")
             ours = set(range(entry.count)).difference(entry.skipped)
             for index, cut in enumerate(cuts):
                 facts = _name_of(cut), cut["duration"], text_of(cut), partial(source_of, cut)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from recipe_guard.guards.batch import Batch
+from recipe_guard.common.batch import Batch
 from recipe_guard.guards.model_state import in_mode
 from recipe_guard.guards.passes import LossFunction, Passes
-from recipe_guard.guards.ranks import Ranks
 from recipe_guard.guards.results import Result, add_up
 from recipe_guard.guards.update import update
+from recipe_guard.runtime.ranks import Ranks
 
 
 class Unguarded:

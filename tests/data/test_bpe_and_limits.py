@@ -10,11 +10,11 @@ from commands import prepare, run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipe_guard.data.bpe_stage import train_tokenizer
-from recipe_guard.data.limits import Limits
-from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.feasibility import length_fault
-from recipe_guard.files import read_json
+from recipe_guard.common.feasibility import length_fault
+from recipe_guard.common.files import read_json
+from recipe_guard.common.limits import Limits
+from recipe_guard.data.stages.bpe_stage import train_tokenizer
+from recipe_guard.models.tokenizer import Tokenizer
 
 SCRIPTS = [
     "น้ำ ทำ",

@@ -9,15 +9,15 @@ from commands import prepare, run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipe_guard.data.import_stage import ImportOptions, run_import
-from recipe_guard.data.kaldi_dir import read_kaldi_dir
-from recipe_guard.data.kaldi_table import MAX_LINE_CHARACTERS, read_entries
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import read_jsonl
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import Tally, read_ledger
-from recipe_guard.data.normalize import normalize
-from recipe_guard.data.stages import Tolerance
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import read_jsonl
+from recipe_guard.data.sources.kaldi_dir import read_kaldi_dir
+from recipe_guard.data.stages.import_stage import ImportOptions, run_import
+from recipe_guard.data.stages.stage import Tolerance
+from recipe_guard.data.text.kaldi_table import MAX_LINE_CHARACTERS, read_entries
+from recipe_guard.data.text.normalize import normalize
 
 TEXTS = {"a": "ÉTÉ À ZÜRICH", "वक्ता-1": "नमस्ते दुनिया", "c": "می\u200cخواهم 你好"}
 PLAIN = "".join(f"{name} {text}\n" for name, text in TEXTS.items())

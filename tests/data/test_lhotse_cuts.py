@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from lhotse import CutSet, Recording, SupervisionSegment, validate
 from lhotse.dataset import K2SpeechRecognitionDataset
 
+from recipe_guard.common.files import read_jsonl, write_jsonl
 from recipe_guard.data.check import CheckOptions, check_cuts
-from recipe_guard.data.lhotse_source import read_cuts_source
-from recipe_guard.files import read_jsonl, write_jsonl
+from recipe_guard.data.sources.lhotse_cuts import read_cuts_source
 
 
 def overrun_by(seconds):

@@ -10,8 +10,8 @@ from commands import has_ended, prepare, run, start, wait_until
 from lhotse import CutSet, validate
 from lhotse.dataset import K2SpeechRecognitionDataset
 
-from recipe_guard.budget import Amount, over_budget
-from recipe_guard.files import locked, read_json, read_jsonl
+from recipe_guard.common.budget import Amount, over_budget
+from recipe_guard.common.files import locked, read_json, read_jsonl
 
 
 def versions(folder):

@@ -2,8 +2,8 @@ import pytest
 from builders import kaldi_dir
 from commands import run
 
-from recipe_guard.decode import scoring
-from recipe_guard.files import read_json
+from recipe_guard.common.files import read_json
+from recipe_guard.scoring import error_rates
 
 
 def score(tmp_path, ref, hyp, *flags, code=0):
@@ -47,5 +47,5 @@ def test_the_interval_is_that_of_a_binomial():
     references = {f"u{n}": "YES" for n in range(1000)}
     hypotheses = {name: "NO" if n % 5 == 0 else "YES" for n, name in enumerate(references)}
     half_width = 196 * (0.2 * 0.8 / 1000) ** 0.5
-    interval = scoring.score(scoring.align(references, hypotheses, {}))["wer_ci95"]
+    interval = error_rates.score(error_rates.align(references, hypotheses, {}))["wer_ci95"]
     assert interval == pytest.approx([20 - half_width, 20 + half_width], abs=0.25)

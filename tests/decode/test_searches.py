@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.feasibility import usual_output_frames
 from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, choose_topology, collapse
 from recipe_guard.decode.recognizer import plan_chunks
 from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
-from recipe_guard.errors import RecipeError, UsageError
-from recipe_guard.feasibility import usual_output_frames
 from recipe_guard.models.transducer import Transducer
 
 LIBRARIES = ["kaldi", pytest.param("k2", marks=pytest.mark.k2)]

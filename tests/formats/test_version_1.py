@@ -8,8 +8,8 @@ from builders import score
 from commands import run
 
 from recipe_guard import Policy
-from recipe_guard.history import read_history
-from recipe_guard.plugin.books import Books
+from recipe_guard.common.history import read_history
+from recipe_guard.plugin.train.books import Books
 
 
 @pytest.fixture

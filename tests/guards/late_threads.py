@@ -8,7 +8,7 @@ import weakref
 import torch.distributed as dist
 from torch import nn
 
-from recipe_guard.guards.ranks import Ranks
+from recipe_guard.runtime.ranks import Ranks
 
 rank, folder, ending = int(sys.argv[1]), *sys.argv[2:]
 dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)

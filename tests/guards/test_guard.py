@@ -10,7 +10,7 @@ from builders import assert_same_weights, blamed, events
 from toy import Model, make_batch, make_guard, plain_steps
 
 from recipe_guard import Guard, TrainingStopped
-from recipe_guard.guards.batch import select
+from recipe_guard.common.batch import select
 from recipe_guard.guards.lengths import OutputFrames
 
 has_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="needs torch 2.3")

@@ -6,7 +6,7 @@ from builders import assert_same_weights, blamed, events
 from commands import Process
 from toy import MB, Model, cap_memory, make_batch, make_guard, plain_steps
 
-from recipe_guard.guards.batch import select
+from recipe_guard.common.batch import select
 from recipe_guard.guards.memory import largest_that_fits
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from toy import Model, cap_memory, make_batch, make_guard, plain_steps
 
 from recipe_guard import TrainingStopped
-from recipe_guard.guards.ranks import Ranks
+from recipe_guard.runtime.ranks import Ranks
 
 
 def _rank(scenario, rank, folder):

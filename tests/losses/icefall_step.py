@@ -5,12 +5,12 @@ import sys
 
 import torch
 
-from recipe_guard.plugin import stand_in
+from recipe_guard.plugin import k2_shim
 
 if __name__ == "__main__":
     recipe, library, out, *flags = sys.argv[1:]
     if library == "stand-in":
-        stand_in.install()
+        k2_shim.install()
     sys.path.insert(0, recipe)
     import k2
     import train
@@ -25,4 +25,4 @@ if __name__ == "__main__":
     losses = torch.stack([loss for loss in losses if loss.numel()])
     losses.sum().backward()
     gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-    torch.save({"stand_in": stand_in.is_installed(), "losses": losses.detach(), "gradients": gradients}, out)
+    torch.save({"stand_in": k2_shim.is_installed(), "losses": losses.detach(), "gradients": gradients}, out)

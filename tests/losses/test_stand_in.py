@@ -9,10 +9,10 @@ import typing
 import pytest
 import torch
 
-from recipe_guard.errors import RecipeError
+from recipe_guard.common.errors import RecipeError
 from recipe_guard.losses import builtin
-from recipe_guard.plugin import stand_in
-from recipe_guard.plugin.stand_in import swoosh
+from recipe_guard.plugin import k2_shim
+from recipe_guard.plugin.k2_shim import swoosh
 
 TOKENS = "<blk> 0\n\nb\t2\n▁a 1\n#0 7\n"
 
@@ -31,7 +31,7 @@ def k2(monkeypatch):
     """The stand-in, for one test. Ask for `real` first."""
     before = k2_modules()
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    stand_in.install()
+    k2_shim.install()
     yield sys.modules["k2"]
     for name in k2_modules():
         del sys.modules[name]
@@ -149,8 +149,8 @@ def test_a_symbol_table_survives_a_file_and_refuses_a_bad_one(k2, tmp_path):
 
 def test_installing_twice_changes_nothing(k2):
     finders = list(sys.meta_path)
-    stand_in.install()
-    assert stand_in.is_installed()
+    k2_shim.install()
+    assert k2_shim.is_installed()
     assert (importlib.import_module("k2"), sys.meta_path) == (k2, finders)
     assert "stand-in" in importlib.import_module("k2.version").__version__
     assert k2.rnnt_loss_pruned is builtin.rnnt_loss_pruned

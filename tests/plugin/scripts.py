@@ -8,7 +8,7 @@ import builders
 import torch
 from commands import Process, rank_environments, run
 
-from recipe_guard.plugin.script import prepare_process
+from recipe_guard.plugin.script.patching import prepare_process
 
 TOY = Path(__file__).parent / "checkout/egs/words/ASR/toy"
 NAN = builders.features_filled_with(float("nan"))

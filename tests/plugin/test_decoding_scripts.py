@@ -8,7 +8,7 @@ from builders import features_gone, no_supervision, score, speech_dir, spoil, ti
 from commands import prepare, run, script
 from scripts import NAN, TOY, checkpoint, train_toy
 
-from recipe_guard.files import read_jsonl, write_jsonl
+from recipe_guard.common.files import read_jsonl, write_jsonl
 
 GREEDY = "ctc-greedy-search"
 

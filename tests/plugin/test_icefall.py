@@ -10,7 +10,7 @@ from builders import assert_same_weights, blamed, score, spoil, tiny_cut
 from commands import start
 from scripts import checkpoint, is_finite, own_data, plant_faults, run_stock, two_ranks
 
-from recipe_guard.files import read_jsonl, write_jsonl
+from recipe_guard.common.files import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.skipif("ICEFALL_ROOT" not in os.environ, reason="needs ICEFALL_ROOT")
 RECIPES = Path(os.environ.get("ICEFALL_ROOT", ""), "egs/librispeech/ASR")

@@ -9,8 +9,8 @@ from builders import assert_same_weights, blamed, cuts, events, spoil, two_super
 from commands import run
 from scripts import NAN, TOY, checkpoint, is_finite, own_data, plant_faults, run_stock, train_toy, two_ranks
 
-from recipe_guard.history import read_history
-from recipe_guard.plugin.recipe_model import measure_subsampling
+from recipe_guard.common.history import read_history
+from recipe_guard.plugin.script.recipe_model import measure_subsampling
 
 has_cpu_fp16 = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch has no fp16 on a CPU")
 

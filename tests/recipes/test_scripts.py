@@ -13,7 +13,7 @@ from builders import WORDS, ledger, score, speak, speech_dir, verdicts, wav
 from commands import ROOT, SHARED, prepare, run, script, wait_until
 
 from recipe_guard.cli import cli
-from recipe_guard.files import read_json
+from recipe_guard.common.files import read_json
 
 
 def test_the_demo_then_a_users_own_data(tmp_path):

@@ -2,7 +2,7 @@ import math
 import subprocess
 import sys
 
-from recipe_guard.history import HISTORY_FILE, History, Scanned, read_history
+from recipe_guard.common.history import HISTORY_FILE, History, Scanned, read_history
 
 
 def test_a_resumed_run_replaces_the_points_that_it_goes_back_over(tmp_path):
@@ -27,5 +27,5 @@ def test_a_resumed_run_replaces_the_points_that_it_goes_back_over(tmp_path):
 
 
 def test_recording_needs_neither_torch_nor_the_report_s_libraries():
-    code = "import sys, recipe_guard.history; print(*{'torch', 'matplotlib', 'jinja2'} & set(sys.modules))"
+    code = "import sys, recipe_guard.common.history; print(*{'torch', 'matplotlib', 'jinja2'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

@@ -11,10 +11,10 @@ from commands import prepare, run
 from matplotlib import image
 from pages import report
 
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.history import History
 from recipe_guard.data.ledger import Row, write_ledger
-from recipe_guard.guards.batch import Fault
 from recipe_guard.guards.record import Record
-from recipe_guard.history import History
 
 MARKUP = '<script>alert("x")</script><img/src=x>`<b>`{{7*7}}&amp;'
 

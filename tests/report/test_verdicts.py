@@ -6,8 +6,8 @@ from builders import append, features_gone, no_supervision, score, speech_dir, s
 from commands import ROOT, run
 from pages import report
 
-from recipe_guard.files import read_jsonl, write_jsonl
-from recipe_guard.history import History, Scanned
+from recipe_guard.common.files import read_jsonl, write_jsonl
+from recipe_guard.common.history import History, Scanned
 
 
 def test_a_clean_run(prepared, exp):

@@ -14,7 +14,7 @@ from builders import append, cuts, ledger, speech_dir
 from commands import run, start, wait_until
 from lhotse import CutSet
 
-from recipe_guard.files import read_jsonl
+from recipe_guard.common.files import read_jsonl
 
 distributed = pytest.importorskip("distributed")
 
@@ -26,7 +26,7 @@ def local_cluster(workers):
 
 def _stall_the_first_archive(gate):
     """In each worker. The one that first writes features names itself, and waits there to be killed."""
-    from recipe_guard.data import fbank_stage
+    from recipe_guard.data.stages import fbank_stage
 
     store = fbank_stage._store
 
@@ -85,9 +85,9 @@ def test_an_empty_cluster_is_waited_for_and_its_end_is_an_error(tmp_path):
 
 
 def _claim_another_version():
-    import recipe_guard
+    from recipe_guard.runtime import cluster
 
-    recipe_guard.__version__ = "99"
+    cluster.__version__ = "99"
 
 
 def test_a_worker_of_another_version_stops_the_stage(tmp_path):
@@ -101,7 +101,7 @@ def _without(module):
 
 
 def _impatient():
-    from recipe_guard import cluster
+    from recipe_guard.runtime import cluster
 
     cluster._CONNECT_SECONDS = 0.5
 

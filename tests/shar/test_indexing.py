@@ -8,7 +8,7 @@ from lhotse.dataset import K2SpeechRecognitionDataset, SimpleCutSampler
 from torch.utils.data import DataLoader
 
 import recipe_guard
-from recipe_guard.errors import RecipeError
+from recipe_guard.common.errors import RecipeError
 
 
 class ByIndex:

@@ -15,8 +15,8 @@ from lhotse.dataset import K2SpeechRecognitionDataset
 from shards import ids_in, swap, tones, truncate, write_shar
 
 from recipe_guard import GuardedDataset, shar_loader
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import read_jsonl, write_jsonl
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import read_jsonl, write_jsonl
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 

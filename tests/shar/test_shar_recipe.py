@@ -15,10 +15,10 @@ from lhotse import CutSet, Fbank, FbankConfig
 from lhotse.utils import fastcopy
 from shards import ids_in, swap, truncate, write_shar
 
+from recipe_guard.common.files import read_jsonl, write_jsonl
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import build_cut
-from recipe_guard.data.loader import load_features
-from recipe_guard.files import read_jsonl, write_jsonl
+from recipe_guard.loading.loader import load_features
 
 QUICK = ("--shar", "true", "--num-epochs", 1, "--max-duration", 8, "--tensorboard", "false")
 
@@ -129,7 +129,7 @@ def test_a_truncated_shard_is_reported_and_counts_against_the_budget(data, tmp_p
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: (d / "train.json").unlink(), "Run prepare.sh --shar true"),
+        (lambda d: (d / "train.json").unlink(), "recipe-guard prepare --shar true"),
         (lambda d: [path.unlink() for path in d.glob("train/*.000004.*")], "cuts.000004.jsonl.gz is missing"),
         (lambda d: swap(*(d / f"train/features.00000{n}.tar" for n in (0, 1))), "does not belong to"),
         (lambda d: [shutil.copy(p, str(p).replace("000001", "000002")) for p in d.glob("train/*01.*")], "has changed"),

@@ -11,9 +11,9 @@ import torch
 from builders import assert_same_weights, weights
 from commands import run, start, wait_until
 
-from recipe_guard.data.tokenizer import Tokenizer
-from recipe_guard.files import numbered
-from recipe_guard.train import checkpoints
+from recipe_guard.common.files import numbered
+from recipe_guard.models import checkpoints
+from recipe_guard.models.tokenizer import Tokenizer
 
 FLAGS = ("--num-epochs", 2, "--max-duration", 6, "--save-every-n", 3, "--keep-last-k", 2, "--tensorboard", "false")
 FLAGS += ("--warm-step", 0)  # SpecAugment from the first step

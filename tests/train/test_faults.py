@@ -37,8 +37,8 @@ FAULTS = [
 
 
 def _fragile_model(final_weights):
-    from recipe_guard.data.tokenizer import Tokenizer
     from recipe_guard.models.asr_model import AsrModel
+    from recipe_guard.models.tokenizer import Tokenizer
     from recipe_guard.train.loop import Loop
 
     forward, encode, train = AsrModel.forward, Tokenizer.encode, Loop.train

@@ -9,7 +9,7 @@ from commands import prepare, run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recipe_guard.data.buckets import Buckets, worst_batches
+from recipe_guard.loading.buckets import Buckets, worst_batches
 
 QUICK = ("--num-epochs", 1, "--tensorboard", "false")
 HAS_K2 = importlib.util.find_spec("k2") is not None

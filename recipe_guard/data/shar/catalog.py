@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recipe_guard.budget import Amount
-from recipe_guard.console import progress, some
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.console import progress, some
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.files import Json
 from recipe_guard.data.shar.shards import Damage, Shard
 from recipe_guard.data.shar.survey import read_manifest, survey
-from recipe_guard.files import Json
-from recipe_guard.guards.batch import Fault
 
 log = logging.getLogger(__name__)
 

@@ -3,15 +3,15 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.files import file_digest, read_json, write_json
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.shar.shards import Shard
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import file_digest, read_json, write_json
-from recipe_guard.guards.batch import Fault
 
 
 @dataclass(frozen=True)
-class Entry:
+class IndexedShard:
     cuts: str  # relative to DATA/shar, or absolute for the user's own shards
     field: str  # "features" or "recording"
     tar: str
@@ -27,7 +27,7 @@ class Entry:
 class Index:
     made_from: list[str]
     seconds: float
-    shards: list[Entry]
+    shards: list[IndexedShard]
     unwritten: list[Fault]  # their features could not be read
 
     def save(self, data: DataDir) -> None:
@@ -35,12 +35,12 @@ class Index:
 
     @classmethod
     def load(cls, data: DataDir) -> "Index":
-        remedy = f"Run prepare.sh --shar true --stage 4 --data-dir {data.root}"
+        remedy = f"Run `recipe-guard prepare --shar true --stage 4 --data-dir {data.root}`"
         if not data.shar_index.exists():
             raise RecipeError(f"{data.root} has no shards to train from. {remedy}")
         stored = read_json(data.shar_index)
         try:
-            shards = [Entry(**row) for row in stored["shards"]]
+            shards = [IndexedShard(**row) for row in stored["shards"]]
             index = cls(stored["made_from"], stored["seconds"], shards, [Fault(**row) for row in stored["unwritten"]])
         except (KeyError, TypeError) as error:
             raise RecipeError(f"{data.shar_index} is not an index of shards ({error!r}). {remedy}") from None

@@ -5,7 +5,7 @@ import numbers
 import sys
 from typing import Any
 
-from recipe_guard.errors import RecipeError
+from recipe_guard.common.errors import RecipeError
 
 _FREE_LOOKUPS = 2  # of each CutSet: a look at a cut or two is no loop
 _COUNT = "_recipe_guard_lookups"

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recipe_guard.console import some
+from recipe_guard.common.console import some
+from recipe_guard.common.errors import RecipeError, first_line
 from recipe_guard.data.shar import tar_headers
-from recipe_guard.errors import RecipeError, first_line
 
 PathLike = str | os.PathLike[str]
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import orjson
 
-from recipe_guard.console import plural
+from recipe_guard.common.console import plural
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import Json, numbered_lines
 from recipe_guard.data.shar import tar_headers
 from recipe_guard.data.shar.shards import Damage, Shard
-from recipe_guard.errors import RecipeError
-from recipe_guard.files import Json, numbered_lines
 
 _BROKEN_TAR = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
 

@@ -7,11 +7,11 @@ import logging
 import torch
 from torch import Tensor
 
-from recipe_guard.errors import first_line
-from recipe_guard.guards.failures import is_fatal, is_out_of_memory
+from recipe_guard.common.errors import first_line
 from recipe_guard.losses.kernels import reference
 from recipe_guard.losses.kernels.interface import Kernels
 from recipe_guard.losses.kernels.self_check import check_against_reference
+from recipe_guard.runtime.failures import is_fatal, is_out_of_memory
 
 log = logging.getLogger(__name__)
 

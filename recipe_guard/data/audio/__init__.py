@@ -1,0 +1,1 @@
+"""Finding and decoding audio, and computing its features."""

@@ -1,0 +1,43 @@
+"""Log mel features, exactly as lhotse's `Fbank` computes them, in bounded memory."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+
+import numpy as np
+import soxr
+from lhotse import Fbank, FbankConfig
+from numpy.typing import NDArray
+
+from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS, SAMPLE_RATE
+
+Array = NDArray[np.float32]
+
+BLOCK_FRAMES = 3000  # a multiple of the 500 frames in which lhotse stores a matrix
+_MARGIN_FRAMES = 2  # a 25 ms window reaches less far than this beyond its own 10 ms
+_WINDOW_SAMPLES = 400
+
+
+@cache
+def _extractor() -> Fbank:
+    return Fbank(FbankConfig(num_filters=NUM_MEL_BINS, sampling_rate=SAMPLE_RATE))
+
+
+def fbank_blocks(read: Callable[[int, int], Array], num_samples: int) -> Iterator[Array]:
+    """`read(first, last)` gives samples. Even the shortest audio yields a frame."""
+    frames = max(1, (num_samples + FRAME_SAMPLES // 2) // FRAME_SAMPLES)
+    for start in range(0, frames, BLOCK_FRAMES):
+        stop = min(start + BLOCK_FRAMES, frames)
+        first = max(start - _MARGIN_FRAMES, 0)
+        samples = read(first * FRAME_SAMPLES, min((stop + _MARGIN_FRAMES) * FRAME_SAMPLES, num_samples))
+        if num_samples < _WINDOW_SAMPLES:
+            samples = np.pad(samples, (0, _WINDOW_SAMPLES - num_samples))
+        yield _extractor().extract(samples, SAMPLE_RATE)[start - first : stop - first]
+
+
+def fbank(samples: Array) -> Array:
+    return np.concatenate(list(fbank_blocks(lambda first, last: samples[first:last], len(samples))))
+
+
+def fbank_of_audio(channels: Array, rate: int) -> Array:
+    """Of audio as lhotse loads it, mixed down and at any rate."""
+    return fbank(soxr.resample(channels.mean(axis=0), rate, SAMPLE_RATE))

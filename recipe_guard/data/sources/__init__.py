@@ -1,0 +1,1 @@
+"""The forms that a corpus may come in, each read as the same `Utterance`."""

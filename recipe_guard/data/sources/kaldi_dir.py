@@ -1,0 +1,127 @@
+"""Joining the files of a Kaldi data directory into utterances."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from recipe_guard.common.console import plural, some
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.faults import Verdict, rejected, repaired
+from recipe_guard.data.audio.locations import locate
+from recipe_guard.data.ledger import printable
+from recipe_guard.data.sources.utterance import ROUNDING_SECONDS, Utterance
+from recipe_guard.data.text.kaldi_table import Entry, Table, has_undecoded_bytes, read_entries
+
+log = logging.getLogger(__name__)
+
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,3})?")
+_CHANNEL = re.compile("[0-9]{1,4}")
+_LATEST_SECOND = 1e9
+
+
+def read_kaldi_dir(folder: Path, roots: Sequence[Path]) -> list[Utterance]:
+    """One utterance for each id that any file names, with a verdict if the files alone show a fault."""
+    for name in ("wav.scp", "text"):
+        if not (folder / name).is_file():
+            raise RecipeError(f"{folder} has no file {name}. A Kaldi data directory needs wav.scp and text.")
+    recordings, texts, segments = (Table(folder / name) for name in ("wav.scp", "text", "segments"))
+    segmented = bool(segments.entries)
+    spans, spans_name = (segments, "segments") if segmented else (recordings, "wav.scp")
+    _warn_of_spreadsheets(texts, spans)
+    speakers = _read_speakers(folder)
+    audio = {key: locate(entry.value, roots, entry.source) for key, entry in recordings.entries.items()}
+
+    utterances = []
+    for key, entry in (spans.entries | {k: e for k, e in texts.entries.items() if k not in spans.entries}).items():
+        utterance = Utterance(key, entry.source, speaker=speakers.get(key, key), recording_id=key)
+        utterances.append(utterance)
+        if key not in spans.entries:
+            utterance.judge(
+                rejected("no_audio", f"has a transcript but no line in {spans_name}. Add one, or remove this.")
+            )
+        else:
+            utterance.judge(_clash(spans, key))
+            if segmented:
+                utterance.judge(_read_segment(utterance, entry))
+            if utterance.recording_id not in audio:
+                detail = f"is in recording {utterance.recording_id}, which wav.scp does not list. Add it there."
+                utterance.judge(rejected("no_recording", detail))
+            utterance.judge(_clash(recordings, utterance.recording_id))
+            utterance.audio = audio.get(utterance.recording_id)
+        utterance.judge(_read_transcript(utterance, texts))
+
+    if unused := sorted(audio.keys() - {utterance.recording_id for utterance in utterances}):
+        log.warning(f"{folder}: no segment uses {plural(len(unused), 'recording')} of wav.scp: {some(unused)}.")
+    return utterances
+
+
+def _warn_of_spreadsheets(texts: Table, spans: Table) -> None:
+    """These are valid for Kaldi, and are read as Kaldi would, but may not be what was meant."""
+    lines = texts.entries.values()
+    doubts = {
+        "tabs inside the transcript. If those start further columns, remove the columns": [
+            entry for entry in lines if "\t" in entry.value
+        ],
+        "a quote that is not closed. If a cell runs over several lines, join them": [
+            entry for entry in lines if entry.open_quote
+        ],
+        "a comma or a semicolon in an id that no other file has. Fields must be separated by spaces or tabs": [
+            entry
+            for table, other in ((texts, spans), (spans, texts))
+            for key, entry in table.entries.items()
+            if key not in other.entries and ("," in key or ";" in key)
+        ],
+    }
+    for doubt, entries in doubts.items():
+        if entries:
+            log.warning(f"{entries[0].source}: {plural(len(entries), 'line')}, such as this, with {doubt}.")
+
+
+def _read_speakers(folder: Path) -> dict[str, str]:
+    if (folder / "utt2spk").is_file():
+        return {entry.key: printable(entry.value) for entry in read_entries(folder / "utt2spk") if entry.value}
+    if (folder / "spk2utt").is_file():
+        return {key: entry.key for entry in read_entries(folder / "spk2utt") for key in entry.value.split()}
+    return {}
+
+
+def _clash(table: Table, key: str) -> Verdict | None:
+    if key not in table.clashes:
+        return None
+    detail = f"depends on two different lines for {key}: this one and {table.entries[key].source}. Remove one."
+    return rejected("repeated_id", detail, table.clashes[key].source)
+
+
+def _read_segment(utterance: Utterance, entry: Entry) -> Verdict | None:
+    def malformed(reason: str) -> Verdict:
+        return rejected("bad_segment", f"{reason}. Write: utterance recording start end [channel], in seconds.")
+
+    fields = entry.value.split()
+    if len(fields) not in (3, 4):
+        return malformed(f"has {plural(len(fields) + 1, 'field')}")
+    utterance.recording_id = printable(fields[0])
+    for time in fields[1:3]:
+        if not _NUMBER.fullmatch(time) or abs(float(time)) > _LATEST_SECOND:
+            return malformed(f"has the time '{time}', which is not a number like 12.34")
+    start, end = float(fields[1]), float(fields[2])
+    if start < -ROUNDING_SECONDS or (end <= start and end != -1):
+        return malformed(f"runs from {fields[1]} s to {fields[2]} s")
+    utterance.start, utterance.end = max(start, 0.0), None if end == -1 else end
+    if len(fields) == 4 and fields[3] != "-1":
+        if not _CHANNEL.fullmatch(fields[3]):
+            return malformed(f"names the channel '{fields[3]}', but channels are 0, 1 and so on")
+        utterance.channel = int(fields[3])
+    return None
+
+
+def _read_transcript(utterance: Utterance, texts: Table) -> Verdict | None:
+    entry = texts.entries.get(utterance.id)
+    if entry is None:
+        return rejected("no_transcript", "has no line in text. Add one, or remove this.")
+    utterance.text = printable(" ".join(entry.value.split()))
+    if has_undecoded_bytes(entry.value):
+        detail = f"has a transcript that is not UTF-8: '{utterance.text[:60]}'. Convert the file with iconv."
+        return rejected("bad_encoding", detail, entry.source)
+    unquoted = repaired("cell_unquoted", "had its transcript in a spreadsheet's quotes. Removed.", entry.source)
+    return _clash(texts, utterance.id) or (unquoted if entry.unquoted else None)

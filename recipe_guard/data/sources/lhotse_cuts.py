@@ -1,0 +1,90 @@
+"""lhotse cuts, in a manifest or in Shar, as a source to import."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from recipe_guard.common.faults import rejected
+from recipe_guard.common.files import Json
+from recipe_guard.data.audio.locations import find_file, locate
+from recipe_guard.data.foreign_cuts import audio_sources, has_our_features, parts
+from recipe_guard.data.sources.cut_audit import MALFORMED, audit_cuts, malformed, trim
+from recipe_guard.data.sources.shar import audit_shar
+from recipe_guard.data.sources.utterance import Utterance
+
+
+def read_cuts_source(path: Path, roots: Sequence[Path], max_overrun: float, allow_pipes: bool) -> list[Utterance]:
+    return _one_for_each_id(_adopted(path, roots, max_overrun, allow_pipes))
+
+
+def read_shar_source(folder: Path, max_overrun: float) -> list[Utterance]:
+    return _one_for_each_id(audit_shar(folder, max_overrun))
+
+
+def _adopted(path: Path, roots: Sequence[Path], max_overrun: float, allow_pipes: bool) -> Iterator[Utterance]:
+    for utterance in audit_cuts(path, max_overrun):
+        if utterance.cut:
+            try:
+                _adopt(utterance, roots, allow_pipes)
+            except MALFORMED as error:
+                utterance.cut, utterance.verdict = None, malformed(error)
+        yield utterance
+
+
+def _one_for_each_id(utterances: Iterable[Utterance]) -> list[Utterance]:
+    by_id: dict[str, Utterance] = {}
+    for utterance in utterances:
+        first = by_id.setdefault(utterance.id, utterance)
+        if (first.text, first.place) == (utterance.text, utterance.place):
+            # lhotse puts a supervision in every cut that it overlaps. Take the copy that is whole.
+            by_id[utterance.id] = max(first, utterance, key=lambda copy: (not copy.is_rejected, copy.seconds))
+        else:
+            for one, other in ((first, utterance), (utterance, first)):
+                one.judge(rejected("repeated_id", f"shares its id with {other.source}. Rename or remove one."))
+            while utterance.id in by_id:  # shards share their line numbers
+                utterance.id += f"@{utterance.source.rpartition(':')[2]}"  # so that it is counted too
+            by_id[utterance.id] = utterance
+    return list(by_id.values())
+
+
+def _adopt(utterance: Utterance, roots: Sequence[Path], allow_pipes: bool) -> None:
+    """Read plain audio as we do Kaldi's. Leave stored features, mixes and transforms to lhotse."""
+    assert utterance.cut
+    trim(utterance, next(own for part in parts(utterance.cut) for own in part.get("supervisions", [])))
+    cut = utterance.cut
+    use_features = has_our_features(cut)
+    sources = audio_sources(cut)
+    if not use_features and not sources:
+        detail = "has no audio, and its features are not 80-bin fbank of 16 kHz audio. Attach its recording."
+        utterance.judge(rejected("bad_features", detail))
+    elif not use_features and _is_plain_audio(cut):
+        (source,), channel = sources, cut["channel"]
+        entry = source["source"] + (" |" if source["type"] == "command" else "")
+        utterance.audio, utterance.recording_id = locate(entry, roots, utterance.source), cut["recording"]["id"]
+        if isinstance(channel, int) and len(source["channels"]) > 1:
+            utterance.channel = source["channels"].index(channel)
+        utterance.start, utterance.end, utterance.cut = cut["start"], cut["start"] + cut["duration"], None
+    elif not use_features and not allow_pipes and any(source["type"] == "command" for source in sources):
+        utterance.judge(rejected("pipe_refused", "comes from a command. See --allow-pipes."))
+    else:
+        for source in sources:
+            if source["type"] == "file":
+                source["source"] = find_file(source["source"], roots) or source["source"]
+        for part in parts(cut):
+            if features := part.get("features"):
+                features["storage_path"] = _find_storage(features["storage_path"], roots)
+
+
+def _find_storage(name: str, roots: Sequence[Path]) -> str:
+    return next((str(root / name) for root in roots if name and (root / name).exists()), name)
+
+
+def _is_plain_audio(cut: Json) -> bool:
+    recording = cut.get("recording")
+    if not recording or len(recording["sources"]) != 1:
+        return False
+    (source,), channel = recording["sources"], cut["channel"]
+    return (
+        source["type"] in ("file", "command")
+        and all(transform["name"] == "Resample" for transform in recording.get("transforms") or [])
+        and (channel == source["channels"] or channel in source["channels"])
+    )

@@ -1,0 +1,68 @@
+"""An utterance on its way in, from whichever kind of source."""
+
+from dataclasses import dataclass
+
+from recipe_guard.common.faults import Verdict, rejected, repaired
+from recipe_guard.common.files import Json
+from recipe_guard.data.audio.locations import AudioSource
+from recipe_guard.data.ledger import Row, printable
+
+ROUNDING_SECONDS = 0.001  # times are often written to the millisecond; so much overrun is no fault
+
+
+@dataclass(slots=True)
+class Utterance:
+    id: str
+    source: str  # file:line
+    text: str = ""
+    speaker: str = ""
+    recording_id: str = ""
+    audio: AudioSource | None = None
+    channel: int | None = None  # None: mix all channels down
+    start: float = 0.0
+    end: float | None = None  # None: where the audio ends
+    cut: Json | None = None  # instead of `audio`: a lhotse cut that only lhotse can load
+    place: tuple[object, float] | None = None  # a supervision's recording and start, whichever cut holds it
+    verdict: Verdict | None = None
+
+    @property
+    def is_rejected(self) -> bool:
+        return self.verdict is not None and self.verdict.status == "rejected"
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.end is None else max(0.0, self.end - self.start)
+
+    def judge(self, verdict: Verdict | None) -> None:
+        """The first rejection stands."""
+        if verdict and not self.is_rejected:
+            self.verdict = verdict
+
+    def confine(self, available: float) -> None:
+        """A mistyped time must not count as hours of audio."""
+        self.start = min(max(self.start, 0.0), max(available, 0.0))
+        self.end = available if self.end is None else min(self.end, available)
+
+    def row(self, stage: str) -> Row:
+        row = Row(self.id, self.seconds, printable(self.source))
+        if self.verdict:
+            row.record(stage, self.verdict)
+        return row
+
+
+def judge_span(start: float, end: float, available: float, max_overrun: float, container: str) -> Verdict | None:
+    """Whether a span can be clamped to the `available` seconds of its `container`."""
+    overrun = end - available
+    if start >= available:
+        return rejected(
+            "segment_outside_audio",
+            f"starts at {start:.2f} s, but its {container} is {available:.2f} s long. Fix the segment.",
+        )
+    if overrun <= ROUNDING_SECONDS:
+        return None
+    facts = f"ends at {end:.2f} s, but its {container} is {available:.2f} s long ({overrun:.3f} s over"
+    if overrun <= max_overrun + ROUNDING_SECONDS:
+        return repaired("overrun_clamped", f"{facts}). Clamped.")
+    return rejected(
+        "segment_overrun", f"{facts}; the limit is {max_overrun:.2f} s). Fix the segment, or raise --max-overrun."
+    )

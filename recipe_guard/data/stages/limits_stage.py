@@ -1,0 +1,71 @@
+"""Stage 3: derive the limits, and enter what they reject in the ledger. The cuts stay as they are."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.console import plural, some
+from recipe_guard.common.faults import Verdict
+from recipe_guard.common.feasibility import usual_output_frames
+from recipe_guard.common.files import write_json
+from recipe_guard.common.limits import THRESHOLDS, Limits, flag_of
+from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
+from recipe_guard.data.ledger import read_ledger
+from recipe_guard.data.stages.ownership import claim
+from recipe_guard.data.stages.stage import Stage, Tolerance
+from recipe_guard.models.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def run_limits(
+    data: DataDir,
+    heads: Collection[str],
+    requested: Mapping[str, float | None],
+    tolerance: Tolerance,
+) -> None:
+    excluded = sorted(tolerance.excluded)
+    stage = Stage(data, "limits", heads, sorted(requested.items()), excluded)
+    if not stage.is_up_to_date():
+        claim(data, [data.limits])
+        stage.begin()
+        tokenizer = Tokenizer.load(data.prepared(data.bpe_model))
+        tables = {split: CutTable.read(data.cuts(split)) for split in data.splits() if split in FILTERED_SPLITS}
+        counts = [len(tokens) for tokens in tables["train"].tokens(tokenizer)]
+        limits = Limits.derive(tables["train"].seconds, counts, requested, excluded)
+        costs: dict[str, Amount] = defaultdict(Amount)
+        for split in data.splits():
+            verdicts = _judge(tables[split], limits, tokenizer, heads, costs) if split in tables else {}
+            stage.record_verdicts(split, verdicts)
+        if excluded:
+            _warn_of_unmatched(data, tables, excluded)
+        for code, name in THRESHOLDS.items():
+            threshold = getattr(limits, name)
+            log.info(f"{flag_of(name)} {threshold.value:g}: {threshold.derived}. Costs {costs[code]}.")
+        log.info(f"Enough frames for the tokens, under {' and '.join(heads)}. Costs {costs['infeasible']}.")
+        write_json(data.limits, {"heads": list(heads), **limits.to_json(costs)})
+        stage.finish([data.limits])
+    stage.conclude(tolerance)
+
+
+def _judge(
+    table: CutTable, limits: Limits, tokenizer: Tokenizer, heads: Collection[str], costs: dict[str, Amount]
+) -> dict[str, Verdict]:
+    verdicts = {}
+    for row, tokens in enumerate(table.tokens(tokenizer)):
+        name, seconds = table.ids[row], table.seconds[row]
+        if verdict := limits.judge(name, seconds, usual_output_frames(table.frames(row)), tokens, heads):
+            verdicts[name] = verdict
+            costs[verdict.code].add(seconds)
+    return verdicts
+
+
+def _warn_of_unmatched(data: DataDir, splits: Collection[str], excluded: Collection[str]) -> None:
+    known = {row.id for split in splits for row in read_ledger(data.ledger(split))}
+    if unmatched := [name for name in excluded if name not in known]:
+        log.warning(
+            f"--exclude lists {plural(len(unmatched), 'id')} that train and dev do not have: {some(unmatched)}. "
+            "A test set is never filtered."
+        )

@@ -1,0 +1,161 @@
+"""Stage 4: write the training cuts, shuffled, into Shar shards. Those that are in the user's shards stay there."""
+
+import errno
+import logging
+import random
+import re
+import shutil
+import tarfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+import orjson
+
+from recipe_guard.common.budget import Amount, over_budget
+from recipe_guard.common.console import plural, some
+from recipe_guard.common.errors import RecipeError, first_line
+from recipe_guard.common.faults import Fault
+from recipe_guard.common.files import Json, digest, file_digest
+from recipe_guard.common.journal import Journal
+from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.shar.index import Index, IndexedShard, manifest_versions
+from recipe_guard.data.sources.shar import Origin
+from recipe_guard.data.stages.ownership import claim
+from recipe_guard.runtime.processes import Workers, run_jobs
+
+log = logging.getLogger(__name__)
+
+_USUAL_SHARD_SIZE = 1000  # cuts: some 100 MB of features
+_OUR_FILE = re.compile(r"cuts\.\d+\.jsonl\.gz|features\.\d+\.tar")  # a user may add fields beside them
+_FEWEST_SHARDS = 16  # so that shuffling them means something
+
+
+@dataclass(frozen=True)
+class _ShardJob:
+    lines: list[bytes]
+    number: int
+    folder: Path
+
+    def files(self, folder: Path) -> tuple[Path, Path]:
+        return folder / f"cuts.{self.number:06d}.jsonl.gz", folder / f"features.{self.number:06d}.tar"
+
+
+def run_shar(data: DataDir, shard_size: int | None, workers: Workers, max_rejected: float) -> None:
+    table, versions = CutTable.read(*data.train_manifests()), manifest_versions(data)
+    claim(data, [data.shar_shards, data.shar_index])
+    origins = [Origin.of(table.cut(row)) for row in range(len(table))]
+    lines = [line for line, origin in zip(table.lines, origins, strict=True) if not origin]
+    random.Random(0).shuffle(lines)
+    size = shard_size or min(len(lines) // _FEWEST_SHARDS + 1, _USUAL_SHARD_SIZE)
+
+    shards = [lines[start : start + size] for start in range(0, len(lines), size)]
+    own, unwritten = _write_shards(data, shards, digest(versions, size), workers)
+    theirs = list(_entries_in_place([origin for origin in origins if origin]))
+    if own:
+        count = len(lines) - len(unwritten)
+        log.info(f"train: {plural(count, 'cut')} in {plural(len(own), 'shard')} under {data.shar_shards}.")
+    if theirs:
+        log.info(f"train: {plural(len(table) - len(lines), 'cut')} stay in your {plural(len(theirs), 'shard')}.")
+    if unwritten:
+        lost = Amount(len(unwritten), sum(fault.seconds for fault in unwritten))
+        log.warning(f"train: left out {lost}: {some([fault.id for fault in unwritten])}.\n    {unwritten[0]}")
+        if reason := over_budget("train", lost, Amount(len(table), sum(table.seconds)), max_rejected):
+            raise RecipeError(reason)
+    Index(versions, sum(table.seconds), own + theirs, unwritten).save(data)
+
+
+def _write_shards(
+    data: DataDir, shards: Sequence[list[bytes]], version: str, workers: Workers
+) -> tuple[list[IndexedShard], list[Fault]]:
+    """The folder gets its name when it is complete. Shards that an earlier run finished are kept, if still whole."""
+    journal, final = Journal(data.state / "shar.journal"), data.shar_shards
+    scratch = (data.shar / ".partial-train").resolve()
+    jobs = [_ShardJob(lines, number, scratch) for number, lines in enumerate(shards)]
+    results = {job.number: journal.results.get(f"{version}-{job.number}") for job in jobs}
+
+    folder = final if final.exists() else scratch
+    to_do = [job for job in jobs if not _is_finished(job, folder, results[job.number])]
+    expected = {path.name for job in jobs for path in job.files(folder)}
+    strays = [path.name for path in folder.glob("*") if _OUR_FILE.fullmatch(path.name) and path.name not in expected]
+    if jobs and folder == final and not to_do and not strays:
+        log.info("shar: inputs and options are unchanged, so there is nothing to do.")
+    else:
+        import lhotse  # noqa: F401  (it loads once, before the workers fork)
+
+        data.shar_index.unlink(missing_ok=True)
+        if folder == final:
+            shutil.rmtree(scratch, ignore_errors=True)
+            final.rename(scratch)
+        scratch.mkdir(parents=True, exist_ok=True)
+        for name in strays:
+            (scratch / name).unlink()
+        for job, result in run_jobs(_write_shard, to_do, workers, "Writing shards"):
+            results[job.number] = result
+            journal.add(f"{version}-{job.number}", result)
+        if any(scratch.iterdir()):
+            scratch.rename(final)
+        else:
+            scratch.rmdir()
+
+    entries, unwritten = [], []
+    for job in jobs:
+        result, (cuts, tar) = results[job.number] or {}, job.files(Path(final.name))
+        entries.append(IndexedShard(str(cuts), "features", str(tar), result["version"], len(job.lines), []))
+        unwritten += [Fault(**fault) for fault in result["unwritten"]]
+    return entries, unwritten
+
+
+def _is_finished(job: _ShardJob, folder: Path, result: Json | None) -> bool:
+    with suppress(FileNotFoundError):
+        return result is not None and not result["unwritten"] and _state(job, folder).items() <= result.items()
+    return False
+
+
+def _state(job: _ShardJob, folder: Path) -> Json:
+    cuts, tar = job.files(folder)
+    status = tar.stat()
+    return {"version": file_digest(cuts), "bytes": status.st_size, "modified": status.st_mtime_ns}
+
+
+def _write_shard(job: _ShardJob) -> Json:
+    from lhotse import CutSet
+    from lhotse.cut.set import deserialize_cut
+    from lhotse.shar import SharWriter
+
+    unwritten = []
+    with SharWriter(job.folder, {"features": "lilcom"}, shard_size=None, shard_suffix=f".{job.number:06d}") as writer:
+        for cut in map(orjson.loads, job.lines):
+            name, seconds = cut["id"], cut["duration"]
+            cut.pop("recording", None)  # it would no longer line up: Shar moves each cut to 0 s
+            try:
+                writer.write(deserialize_cut(cut | {"id": _fit_for_tar(name)}))
+            except Exception as error:  # each of lhotse's storage backends has errors of its own
+                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+                detail = f"has features that cannot be stored ({first_line(error)}). Run stage 1 again."
+                unwritten.append(vars(Fault(name, "unreadable", detail, seconds)))
+    if len(unwritten) == len(job.lines):  # lhotse then makes no files, which would leave a gap
+        cuts, tar = job.files(job.folder)
+        CutSet([]).to_file(cuts)
+        tarfile.open(tar, "w").close()
+    return _state(job, job.folder) | {"unwritten": unwritten}
+
+
+def _fit_for_tar(name: str) -> str:
+    """lhotse reads an id back as a path, and so cannot match one like `./a` or `a//b`. The supervision keeps it."""
+    path = Path(f"{name}.llc")
+    return name if str(path.parent / path.stem) == name else quote(name, safe="")
+
+
+def _entries_in_place(origins: Sequence[Origin]) -> Iterator[IndexedShard]:
+    used = defaultdict(set)
+    for origin in origins:
+        used[origin.cuts, origin.field, origin.tar, origin.version].add(origin.index)
+    for files, indices in sorted(used.items()):
+        count = max(indices) + 1
+        yield IndexedShard(*files, count, [index for index in range(count) if index not in indices])

@@ -1,0 +1,1 @@
+"""Files of text, and the transcripts in them."""

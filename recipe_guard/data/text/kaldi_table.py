@@ -1,0 +1,102 @@
+"""Kaldi's `key value` text files, however an editor or a spreadsheet saved them."""
+
+import codecs
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.data.ledger import printable
+
+MAX_LINE_CHARACTERS = 1_000_000
+
+_BYTE_ORDER_MARKS = (  # UTF-32 first: its little-endian mark begins with that of UTF-16
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# `cat` leaves byte-order marks in mid-file, and DOS ends a file with Ctrl-Z.
+_LINE_DEBRIS = "\ufeff\x1a"
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+_QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
+
+
+class Entry(NamedTuple):
+    key: str
+    value: str  # bytes that are not UTF-8 survive as surrogates, as they do in Python's file names
+    source: str  # file:line
+    unquoted: bool = False  # a spreadsheet's quotes were taken off the value
+    open_quote: bool = False  # as on the first line of a spreadsheet's cell that has several
+
+
+def has_undecoded_bytes(text: str) -> bool:
+    return not text.isascii() and _UNDECODED_BYTE.search(text) is not None
+
+
+def read_entries(path: Path) -> Iterator[Entry]:
+    encoding, name, number = _encoding(path), printable(str(path)), 0
+    try:
+        with path.open(encoding=encoding, errors="surrogateescape" if encoding == "utf-8" else "strict") as file:
+            while line := file.readline(MAX_LINE_CHARACTERS + 1):
+                number += 1
+                if len(line.rstrip("\n")) > MAX_LINE_CHARACTERS:
+                    raise RecipeError(
+                        f"{name}:{number}: the line is longer than the limit of {MAX_LINE_CHARACTERS:,} "
+                        "characters. The file must have one entry on each line."
+                    )
+                if "\0" in line:
+                    raise RecipeError(f"{name}:{number}: the line holds a NUL byte. Save the file as UTF-8 text.")
+                if line := line.strip().strip(_LINE_DEBRIS).strip():
+                    yield _entry(line, f"{name}:{number}")
+    except UnicodeError as error:
+        raise RecipeError(f"{name} starts as {encoding}, but breaks off: {error}. Save it as UTF-8.") from None
+
+
+def read_ids(path: Path) -> Iterator[str]:
+    """The id at the start of each line. One with a space in it, as a lhotse cut's may have, stands in quotes."""
+    for entry in read_entries(path):
+        spaced = _QUOTED_CELL.match(f"{entry.key} {entry.value}") if entry.key.count('"') == 1 else None
+        yield spaced[1] if spaced else entry.key
+
+
+def _entry(line: str, source: str) -> Entry:
+    key, *rest = line.split(maxsplit=1)
+    value = rest[0] if rest else ""
+    if not value and (lone_cell := _QUOTED_CELL.fullmatch(key)) and lone_cell[1]:
+        return Entry(printable(lone_cell[1]), "", source, unquoted=True)
+    if '"' not in line or not line.startswith(f"{key}\t"):
+        return Entry(printable(key), value, source)
+    # A spreadsheet quotes either every cell, or those that hold a comma, a tab or a quote.
+    quoted_value = _QUOTED_CELL.fullmatch(value)
+    if _QUOTED_CELL.fullmatch(key) or (quoted_value and any(mark in quoted_value[1] for mark in '",\t')):
+        key, *cells = next(csv.reader([line], "excel-tab")) if len(line) < csv.field_size_limit() else (key, value)
+        return Entry(printable(key.strip() or '""'), "\t".join(cells).strip(), source, unquoted=True)
+    return Entry(printable(key), value, source, open_quote=value.startswith('"') and value.count('"') % 2 == 1)
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        head = file.read(4096)
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if head.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in the NUL beside each space and each ASCII letter.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 20 and min(even, odd) < max(even, odd) / 4:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+class Table:
+    """A file's entries by key. The same line twice is harmless; two values for one key are a clash."""
+
+    def __init__(self, path: Path) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.clashes: dict[str, Entry] = {}
+        for entry in read_entries(path) if path.exists() else ():
+            first = self.entries.setdefault(entry.key, entry)
+            if first is not entry and first.value.split() != entry.value.split():
+                self.clashes.setdefault(entry.key, entry)

@@ -1,0 +1,149 @@
+"""Decoding test sets, and checking every id off against the set as the user gave it."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lhotse.cut.set import deserialize_cut
+
+from recipe_guard.common.console import plural, progress
+from recipe_guard.common.errors import UsageError
+from recipe_guard.common.files import Json, digest
+from recipe_guard.common.journal import Journal
+from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.ledger import read_ledger
+from recipe_guard.data.references import read_references
+from recipe_guard.decode.recognizer import Recognizer
+from recipe_guard.loading.buckets import longest_first
+from recipe_guard.loading.loader import load_features
+from recipe_guard.runtime.failures import describe, is_fatal, release_memory
+from recipe_guard.runtime.launch import local_rank, require_same
+from recipe_guard.runtime.ranks import Ranks
+from recipe_guard.runtime.worker_pool import Failure, share_out
+from recipe_guard.scoring import error_rates
+from recipe_guard.scoring.result_files import write_results
+
+log = logging.getLogger(__name__)
+
+_FAILURES_SHOWN = 10
+
+
+def choose_splits(data: DataDir, requested: Sequence[str]) -> list[str]:
+    """By default every test set, or dev if there is none."""
+    held_out = [split for split in data.splits() if split != "train"]
+    if unknown := [split for split in requested if split not in held_out]:
+        raise UsageError(f"{data.root} has no split {unknown[0]} to decode. It has: {', '.join(held_out) or 'none'}.")
+    tests = [split for split in held_out if split != "dev"]
+    if not requested and not tests:
+        log.warning("There is no test set, so " + ("dev is decoded." if held_out else "nothing is decoded."))
+    return list(requested) or tests or held_out
+
+
+def _merged(ranks: Ranks, own: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for theirs in ranks.gather(own) for name, value in theirs.items()}
+
+
+class Decoding:
+    """One split under one search. Under torchrun, each rank decodes a share and rank 0 scores them all."""
+
+    def __init__(self, recognizer: Recognizer, method: str, data: DataDir, split: str, exp_dir: Path) -> None:
+        self._recognizer, self._method, self._data, self._split = recognizer, method, data, split
+        self._folder = exp_dir / "decode" / split / method
+        self._references = read_references(data.prepared(data.references(split)))
+        self._table = CutTable.read(data.prepared(data.cuts(split)))
+        self._rows = {name: row for row, name in enumerate(self._table.ids) if name in self._references}
+
+    def run(self, ranks: Ranks, world_size: int, threads: int) -> Json | None:
+        """`world_size` is the number of this rank's workers. Only rank 0 gets the score."""
+        if ranks.rank == 0:
+            (self._folder / "score.json").unlink(missing_ok=True)
+        journal = Journal(self._folder / f".progress{f'-rank{ranks.rank}' if ranks.rank else ''}")
+        decoded, failures = self._decode(journal, ranks, world_size, threads)
+        return self._score(decoded, failures) if ranks.rank == 0 else None
+
+    def _score(self, decoded: dict[str, Json], failures: dict[str, str]) -> Json:
+        failures |= self._lost_in_preparation()
+        for name, reason in list(failures.items())[:_FAILURES_SHOWN]:
+            log.warning(f"{self._split}: {name} was not decoded: {reason}")
+        if retried := sorted(name for name, found in decoded.items() if found["retries"]):
+            log.warning(f"{plural(len(retried), 'utterance')} had an empty lattice, and needed a wider beam.")
+
+        texts = {name: reference.text for name, reference in self._references.items()}
+        speakers = {name: reference.speaker for name, reference in self._references.items()}
+        scored = error_rates.align(texts, {name: found["text"] for name, found in decoded.items()}, speakers)
+        result = error_rates.score(scored) | {
+            "why_missing": failures,
+            "wider_beam": retried,
+            "checkpoints": [path.name for path in self._recognizer.checkpoints],
+            "audio_seconds": round(sum(self._table.seconds[self._rows[name]] for name in decoded), 2),
+            "decode_seconds": round(sum(found["seconds"] for found in decoded.values()), 3),
+        }
+        write_results(self._folder, scored, result)
+        if len(decoded) == len(self._rows):
+            for journal in self._folder.glob(".progress*"):
+                journal.unlink()
+        return result
+
+    def _decode(
+        self, journal: Journal, ranks: Ranks, world_size: int, threads: int
+    ) -> tuple[dict[str, Json], dict[str, str]]:
+        """The results and the failures of all ranks."""
+        recognizer = self._recognizer
+        versions = [(path.name, path.stat().st_mtime_ns) for path in recognizer.checkpoints]
+        setup = digest(versions, replace(recognizer.options, max_duration=None))
+        keys = {name: digest(setup, self._table.lines[row]) for name, row in self._rows.items()}
+        require_same(ranks, "checkpoints, test sets or searches", digest(self._method, keys))
+        decoded = _merged(ranks, {name: journal.results[key] for name, key in keys.items() if key in journal.results})
+        if decoded:
+            log.info(f"Resuming: {len(decoded):,} of {plural(len(keys), 'utterance')} are decoded already.")
+
+        def start(rank: int) -> None:
+            torch.set_num_threads(threads)
+            recognizer.move_to_device(local_rank() + rank)
+
+        to_do = [name for name in keys if name not in decoded]
+        batches = list(self._batches(to_do, world_size * ranks.world_size))[ranks.rank :: ranks.world_size]
+        outcomes = (pair for results in share_out(batches, world_size, start, self._work) for pair in results.items())
+        title, total = f"{self._split}, {self._method}", len(decoded) + sum(map(len, batches))
+        new, failures = {}, {}
+        for name, outcome in progress(outcomes, title, total, len(decoded)):
+            if isinstance(outcome, Failure):
+                failures[name] = outcome.reason
+            else:
+                new[name] = outcome
+                journal.add(keys[name], outcome)
+        return decoded | _merged(ranks, new), _merged(ranks, failures)
+
+    def _batches(self, names: list[str], world_size: int) -> Iterator[list[str]]:
+        """Longest first, so that the workers finish together."""
+        table, rows = self._table, [self._rows[name] for name in names]
+        limit = min(self._recognizer.options.batch_seconds, sum(table.seconds[row] for row in rows) / world_size)
+        return ([table.ids[row] for row in batch] for batch in longest_first(rows, table.seconds, limit))
+
+    def _work(self, names: list[str]) -> dict[str, Any]:
+        """In a worker. A batch that fails, for want of memory or otherwise, is halved."""
+        began = time.perf_counter()
+        try:
+            features = [load_features(deserialize_cut(self._table.cut(self._rows[name]))) for name in names]
+            found = self._recognizer.recognize(features, self._method)
+            seconds = (time.perf_counter() - began) / len(names)
+            return {
+                name: vars(hypothesis) | {"seconds": seconds} for name, hypothesis in zip(names, found, strict=True)
+            }
+        except Exception as error:
+            if is_fatal(error):
+                raise  # only a new process gets a working GPU
+            if len(names) == 1:
+                return {names[0]: Failure(describe(error))}
+        release_memory()
+        return self._work(names[: len(names) // 2]) | self._work(names[len(names) // 2 :])
+
+    def _lost_in_preparation(self) -> dict[str, str]:
+        lost = {name: f"it is not in {self._data.cuts(self._split)}" for name in self._references}
+        lost |= {row.id: str(row) for row in read_ledger(self._data.ledger(self._split)) if row.status == "rejected"}
+        return {name: reason for name, reason in lost.items() if name not in self._rows}

@@ -1,0 +1,1 @@
+"""From prepared cuts to batches: buckets, loaders and augmentation."""

@@ -1,0 +1,153 @@
+"""Loading planned batches of cuts, in lhotse's shape."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from lhotse.cut.set import deserialize_cut
+from lhotse.dataset import SpecAugment
+from lhotse.utils import LOG_EPSILON, supervision_to_frames
+from torch.utils.data import DataLoader
+
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.features import FRAME_SECONDS, NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.data.audio.fbank import fbank_of_audio
+from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.shar.shards import read_entry
+from recipe_guard.data.sources.shar import Origin
+from recipe_guard.guards.dataset import GuardedDataset
+from recipe_guard.runtime.loader_workers import unchanged, worker_options
+from recipe_guard.runtime.random_streams import seed_everything
+
+# Many short time masks, which cannot hide a whole word. Time warping costs much and gives little.
+_SPEC_AUGMENT = SpecAugment(time_warp_factor=None, frames_mask_size=25)
+
+
+class NamedCut(NamedTuple):
+    """What the guard must know of a cut even if it cannot be built."""
+
+    id: str
+    duration: float
+    source: str
+    build: Callable[[], Any]
+
+
+def load_features(cut: Any) -> torch.Tensor:
+    if origin := Origin.of({"custom": getattr(cut, "custom", None)}):  # a placeholder for a cut in the user's shards
+        setattr(cut, origin.field, read_entry(Path(origin.tar), origin.index))
+        return features_from_shard(cut)
+    return _stored_features(cut)
+
+
+def features_from_shard(cut: Any) -> torch.Tensor:
+    """Of a cut that has been given its data from a shard, which is features or else audio."""
+    if cut.has_features and isinstance(cut.features.storage_key, bytes):
+        return _stored_features(cut)
+    return torch.from_numpy(fbank_of_audio(cut.load_audio(), cut.sampling_rate))
+
+
+def _stored_features(cut: Any) -> torch.Tensor:
+    features = torch.from_numpy(cut.load_features()).float()
+    if features.dim() != 2 or features.size(1) != NUM_MEL_BINS:
+        raise ValueError(f"the features are {tuple(features.shape)}, not (frames, {NUM_MEL_BINS})")
+    return features
+
+
+class _Collate:
+    """Like lhotse's `K2SpeechRecognitionDataset`, but it augments before padding and asserts nothing."""
+
+    def __init__(self, features_of: Callable[[Any], torch.Tensor], augment: SpecAugment | None) -> None:
+        self._features_of, self._augment = features_of, augment
+
+    def __getitem__(self, rows: Sequence[NamedCut]) -> Batch:
+        cuts = [row.build() for row in rows]
+        features = [self._features_of(cut) for cut in cuts]
+        if self._augment:
+            features = [self._augment(matrix.unsqueeze(0))[0] for matrix in features]
+        pairs = [(index, supervision) for index, cut in enumerate(cuts) for supervision in cut.supervisions]
+        spans = [self._span(supervision, cuts[index], len(features[index])) for index, supervision in pairs]
+        return {
+            "inputs": torch.nn.utils.rnn.pad_sequence(features, batch_first=True, padding_value=LOG_EPSILON),
+            "supervisions": {
+                "sequence_idx": torch.tensor([index for index, _ in pairs], dtype=torch.int32),
+                "start_frame": torch.tensor([start for start, _ in spans], dtype=torch.int32),
+                "num_frames": torch.tensor([length for _, length in spans], dtype=torch.int32),
+                "text": [supervision.text for _, supervision in pairs],
+            },
+            "cut_ids": [row.id for row in rows],
+            "sources": [row.source for row in rows],
+        }
+
+    @staticmethod
+    def _span(supervision: Any, cut: Any, frames: int) -> tuple[int, int]:
+        start, length = supervision_to_frames(supervision, FRAME_SECONDS, SAMPLE_RATE)
+        if start + length > frames + 1:  # one frame is rounding
+            raise ValueError(f"its supervision ends at frame {start + length}, but it has {frames}")
+        if start > 0 and len(cut.supervisions) == 1:
+            raise ValueError(f"its supervision starts {supervision.start} s in; trim the cut to it")
+        return start, min(length, frames - start)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    seed: str
+    first_batch: int  # those before it stay as they are
+
+    def seeded_for(self, number: int, cuts: object) -> SpecAugment | None:
+        """Seeded by the batch's cuts, so that a resumed run, with any workers, augments alike."""
+        if number < self.first_batch:
+            return None
+        seed_everything(self.seed, cuts)
+        return _SPEC_AUGMENT
+
+
+def load_batch(
+    cuts: Sequence[NamedCut],
+    augment: SpecAugment | None,
+    guarded: bool,
+    features_of: Callable[[Any], torch.Tensor] = load_features,
+) -> Batch:
+    collate = _Collate(features_of, augment)
+    return (GuardedDataset(collate) if guarded else collate)[cuts]
+
+
+class _PlannedBatches(torch.utils.data.Dataset[Batch | None]):
+    def __init__(
+        self, table: CutTable, plan: Sequence[Sequence[int]], augmentation: Augmentation | None, guarded: bool
+    ) -> None:
+        self._table, self._plan, self._augmentation, self._guarded = table, plan, augmentation, guarded
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __getitem__(self, index: int) -> Batch | None:
+        table, rows = self._table, self._plan[index]
+        if not rows:
+            return None
+        augment = self._augmentation and self._augmentation.seeded_for(index, rows)
+        cuts = [NamedCut(table.ids[r], table.seconds[r], table.source(r), partial(self._build, r)) for r in rows]
+        return load_batch(cuts, augment, self._guarded)
+
+    def _build(self, row: int) -> Any:
+        return deserialize_cut(self._table.cut(row))
+
+
+def load_batches(
+    table: CutTable, plan: Sequence[Sequence[int]], augmentation: Augmentation | None, num_workers: int, guarded: bool
+) -> Iterable[Batch | None]:
+    """A batch for each list of rows in `plan`, and None for an empty list."""
+    dataset = _PlannedBatches(table, plan, augmentation, guarded)
+    return DataLoader(dataset, batch_size=None, collate_fn=unchanged, **worker_options(num_workers))
+
+
+def sample_features(table: CutTable, count: int) -> list[torch.Tensor]:
+    """Of about `count` cuts from all over the table. The guards will report those that do not load."""
+    samples = []
+    for row in range(0, len(table), max(1, len(table) // count)):
+        with suppress(Exception):
+            samples.append(load_features(deserialize_cut(table.cut(row))))
+    return samples

@@ -1,0 +1,66 @@
+"""A sentencepiece model with icefall's special symbols."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import iadd
+from pathlib import Path
+
+import sentencepiece as spm
+
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.feasibility import BLANK_ID
+from recipe_guard.common.files import digest
+
+SPECIAL_PIECES = ("<blk>", "<sos/eos>", "<unk>")
+_WORDS_TO_REMEMBER = 100_000
+_SPACE = "\u2581"
+
+
+class _TokensByWord(dict[str, list[int]]):
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self._encode = encode
+
+    def __missing__(self, word: str) -> list[int]:
+        if len(self) >= _WORDS_TO_REMEMBER:
+            self.clear()
+        return self.setdefault(word, self._encode(word))
+
+
+class Tokenizer:
+    def __init__(self, model: bytes, name: str = "the tokenizer") -> None:
+        self.model = model
+        self._processor = spm.SentencePieceProcessor()
+        try:
+            self._processor.LoadFromSerializedProto(model)
+        except RuntimeError:
+            raise RecipeError(f"{name} is not a sentencepiece model.") from None
+        self.pieces: list[str] = [self._processor.id_to_piece(i) for i in range(self._processor.get_piece_size())]
+        if self.pieces[:1] != [SPECIAL_PIECES[BLANK_ID]]:
+            raise RecipeError(
+                f"{name} starts with the pieces {self.pieces[:3]}, but piece 0 must be <blk>, as in icefall. "
+                "Leave out --bpe-model to have one trained."
+            )
+        self.unknown_id: int = self._processor.unk_id()
+        # Words repeat, so remembering their tokens is several times faster, where that gives the same result.
+        self._encode_word = _TokensByWord(self._processor.encode).__getitem__
+        spans_words = any(_SPACE in piece[1:] for piece in self.pieces)
+        self._goes_word_by_word = not spans_words and self._processor.encode("a a") == 2 * self._encode_word("a")
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        return cls(path.read_bytes(), str(path))
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.pieces)
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if not self._goes_word_by_word:
+            return [self._processor.encode(text) for text in texts]
+        return [reduce(iadd, map(self._encode_word, text.split(" ")), []) for text in texts]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return " ".join(self._processor.decode(list(tokens)).split())

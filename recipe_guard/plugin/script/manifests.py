@@ -1,0 +1,155 @@
+"""Getting between a script and its manifests, which all come from methods named `*_cuts`."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lhotse import CutSet, MonoCut
+from lhotse.dataset.sampling import dynamic_bucketing
+from lhotse.lazy import LazyIteratorChain
+
+from recipe_guard.common.errors import RecipeError, UsageError, first_line
+from recipe_guard.data.sources.cut_audit import MALFORMED
+from recipe_guard.plugin.script.patching import Script
+
+Reading = Callable[[Iterable[Any]], Iterator[Any]]  # one pass over a manifest, as the script is to see it
+Predicate = Callable[[Any], bool]
+
+_DEV = re.compile(r"(^|_)(dev|val|valid)(_|$)")
+_TEST = re.compile(r"(^|_)(test|eval\d*)(_|$)")
+
+
+def split_of(method: str) -> str:
+    return "test" if _TEST.search(method) else "dev" if _DEV.search(method) else "train"
+
+
+class Manifest:
+    """A lazy CutSet's data. Each cut knows its file and line, as `cut.source`."""
+
+    def __init__(self, cuts: CutSet, reading: Reading) -> None:
+        self.iterator, self._reading = cuts, reading
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._reading(self._numbered())
+
+    def __len__(self) -> int:
+        return len(self.iterator)
+
+    def __add__(self, other: Any) -> Any:
+        return LazyIteratorChain(self, other)
+
+    def _numbered(self) -> Iterator[Any]:
+        if not (path := getattr(self.iterator.data, "path", None)):
+            yield from self.iterator
+            return
+        number = 1
+        try:
+            for cut in self.iterator:
+                if not hasattr(cut, "supervisions"):
+                    raise ValueError(f"it is a {type(cut).__name__}")
+                if isinstance(cut, MonoCut) and not cut.has_custom("source"):
+                    cut.source = f"{path}:{number}"
+                yield cut
+                number += 1
+        except (*MALFORMED, EOFError, OSError) as error:
+            raise RecipeError(
+                f"{path}:{number} is not a valid cut ({first_line(error)}). "
+                "`recipe-guard check --fix` writes the sound cuts to a new file."
+            ) from None
+
+
+def source_of(cut: Any) -> str:
+    source = (getattr(cut, "custom", None) or {}).get("source")
+    return source if isinstance(source, str) else ""
+
+
+def intercept(script: Script, own: Mapping[str, Sequence[Path]], read: Callable[[str, CutSet], CutSet]) -> bool:
+    """Have each `*_cuts` method return `read(a name, its cuts)`. Returns whether there are any.
+
+    `own` has the user's manifests for some splits. The first method of a split to be called gets them, and any other
+    gets no cuts, so that they are used once where the script expects two sets.
+    """
+    takers: dict[Sequence[Path], str] = {}
+
+    def substitute(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def cuts_method(*args: Any, **kwargs: Any) -> Any:
+            if (paths := own.get(split_of(name))) is None:
+                return _each(_own_cuts(method, *args, **kwargs), name.removesuffix("_cuts"), read)
+            parts = [read(name, _open(path)) for path in paths if takers.setdefault(paths, name) == name]
+            if "dict" in str(inspect.signature(method).return_annotation).lower():
+                return {f"set-{number}": part for number, part in enumerate(parts, start=1)}
+            return parts[0] if len(parts) == 1 else CutSet(LazyIteratorChain(*(part.data for part in parts)))
+
+        return cuts_method
+
+    methods = [(owner, name) for owner, name in script.methods("_cuts") if _gives_speech(vars(owner)[name])]
+    for owner, name in methods:
+        setattr(owner, name, substitute(name, vars(owner)[name]))
+    if not methods and any(own.values()):
+        raise UsageError(f"{script.path} takes its data from no `*_cuts` method, so other cuts cannot be put in.")
+    return bool(methods)
+
+
+def intercept_filters(script: Script, substitute: Callable[[Predicate], Predicate]) -> None:
+    """The recipe's predicates are nested functions, which can be reached only as they are handed to lhotse."""
+    original = CutSet.filter
+
+    @functools.wraps(original)
+    def filter_cuts(cuts: CutSet, predicate: Predicate) -> CutSet:
+        is_the_recipes = hasattr(predicate, "__code__") and script.owns(predicate.__code__.co_filename)
+        return original(cuts, substitute(predicate) if is_the_recipes else predicate)
+
+    CutSet.filter = filter_cuts
+
+
+def goes_by_length(predicate: Predicate) -> bool:
+    return not {"duration", "num_frames"}.isdisjoint(predicate.__code__.co_names)
+
+
+def keep_all(cut: Any) -> bool:
+    return True
+
+
+def allow_few_cuts() -> None:
+    """lhotse asserts when a set has fewer cuts than buckets, and no script has a flag for those of dev or test."""
+    estimate = dynamic_bucketing.estimate_duration_buckets
+
+    def bounds(cuts: Iterable[Any], num_buckets: int, **options: Any) -> list[float]:
+        cuts = list(cuts)
+        num_buckets = min(num_buckets, len(cuts))
+        return list(estimate(cuts, num_buckets, **options)) if num_buckets > 1 else []
+
+    dynamic_bucketing.estimate_duration_buckets = bounds
+
+
+def _gives_speech(method: Callable[..., Any]) -> bool:
+    """As `remove_short_cuts(self, cut)` and `musan_cuts(self)` do not."""
+    return "musan" not in method.__name__ and {"c", "cut"}.isdisjoint(inspect.signature(method).parameters)
+
+
+def _own_cuts(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return method(*args, **kwargs)
+    except FileNotFoundError as error:
+        raise RecipeError(
+            f"The script reads {error.filename}, which does not exist. Point it at its data with --manifest-dir, or "
+            "give `exec` your own with --train-cuts, --dev-cuts or --test-cuts."
+        ) from None
+
+
+def _open(path: Path) -> CutSet:
+    if not path.name.endswith((".jsonl", ".jsonl.gz")):
+        raise UsageError(f"{path} is not a cuts manifest in JSON lines (.jsonl or .jsonl.gz).")
+    return CutSet.from_jsonl_lazy(path)
+
+
+def _each(found: Any, name: str, read: Callable[[str, CutSet], CutSet]) -> Any:
+    if isinstance(found, dict):
+        return {key: _each(value, str(key), read) for key, value in found.items()}
+    if isinstance(found, list | tuple):
+        return type(found)(_each(value, f"{name}-{number}", read) for number, value in enumerate(found, start=1))
+    return read(name, found) if isinstance(found, CutSet) else found

@@ -1,0 +1,177 @@
+"""A script's `compute_loss` under the guards, and its optimizer held back when a step has nothing sound."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recipe_guard.common.batch import Batch
+from recipe_guard.common.budget import Amount
+from recipe_guard.guards.examiner import Examiner
+from recipe_guard.guards.results import Result
+from recipe_guard.guards.screen import Screen
+from recipe_guard.plugin.script.patching import Arguments, Script
+from recipe_guard.plugin.script.recipe_model import LossSource, measure_subsampling
+from recipe_guard.plugin.train.books import Books
+from recipe_guard.plugin.train.loaders import ScriptDataset, for_a_script
+from recipe_guard.plugin.train.memory_scan import scan_memory
+from recipe_guard.plugin.train.proxy_loss import gradients_set_aside, one_gradient, proxy_loss
+from recipe_guard.plugin.train.sampler_dry_run import Rehearsal
+from recipe_guard.runtime.devices import device_of, limit_memory
+from recipe_guard.runtime.random_streams import same_random_streams
+
+log = logging.getLogger(__name__)
+
+_NEXT_TO_NOTHING = 1e-9  # frames and utterances, of a batch with none: the script divides by them
+
+
+class Steps:
+    def __init__(
+        self, script: Script, books: Books, rehearsals: dict[str, list[Rehearsal]], memory_limit: float | None
+    ) -> None:
+        self._books, self._rehearsals, self._memory_limit = books, rehearsals, memory_limit
+        self._compute_loss = script.get("compute_loss")
+        self.source = LossSource(self._compute_loss)
+        self.examiner: Examiner | None = None
+        self.on_result: Callable[[bool, Result], None] = lambda is_training, result: None
+        self.is_computing_loss = self.has_hidden_a_loss = False
+        self._arguments: Arguments = {}  # of the call under way
+        self._returned: Any = (None, (script.get("MetricsTracker") or dict)())  # by the last call, less its loss
+        self._optimizer: Any = None
+        self._scaler: Any = None
+        self._is_counted = False  # the script's own OOM scan is no training
+        self._awaiting_step: Amount | None = None  # what the gradients in the model come from
+
+    def enter(self, arguments: Arguments, is_epoch: bool) -> None:
+        """A function that steps the optimizer is about to run, with these arguments."""
+        scaler = arguments.get("scaler")
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._is_counted, self._awaiting_step = is_epoch, None
+        if (optimizer := arguments["optimizer"]) is not self._optimizer:
+            self._optimizer = optimizer
+            optimizer.step = self._only_on_sound_gradients(optimizer.step)
+
+    def compute_loss(self, _: Callable[..., Any], arguments: Arguments) -> Any:
+        self._arguments, batch = arguments, arguments["batch"]
+        self._books.record.counts.steps = max(self._books.params.get("batch_idx_train", 0), 1)
+        examiner = self.examiner = self.examiner or self._begin(arguments["model"])
+        with gradients_set_aside(examiner.passes.parameters):
+            loss, result = self._train(examiner, batch) if arguments["is_training"] else self._validate(examiner, batch)
+        if self._is_counted:
+            self.on_result(arguments["is_training"], result)
+        return self._as_the_script_returns(loss, result)
+
+    def nothing_measured(self) -> dict[str, float]:
+        """The script's kind of `info`, with its usual keys, which every rank needs for the script to sum them."""
+        usual = self._returned[1] if self._returned and isinstance(self._returned[1], dict) else {}
+        info = type(usual)()
+        for name in (*usual, "loss", "frames"):
+            info[name] = _NEXT_TO_NOTHING if name in ("frames", "utterances") else 0.0
+        return info
+
+    def _begin(self, model: torch.nn.Module) -> Examiner:
+        books, params = self._books, self._books.params
+        headroom = limit_memory(device_of(model), self._memory_limit)
+        may_probe = not params.get("print_diagnostics")  # its hooks would count what we feed the model
+        output_frames = measure_subsampling(model, params.get("feature_dim", 80)) if may_probe else None
+        if may_probe and not output_frames:
+            log.warning("The model's subsampling could not be measured. Only its failures will show a short clip.")
+        tokenize, heads = self.source.tokenize(self._arguments), self.source.heads(model, params)
+        screen = Screen(heads, tokenize, params.get("vocab_size"), params.get("blank_id", 0), output_frames or int)
+        examiner = Examiner(model, self._loss_of, screen, books.record, books.ranks, books.policy)
+        self._screen_dev(examiner)
+        if may_probe and self._optimizer is not None:
+            optimizer = getattr(self._optimizer, "optimizer", self._optimizer)  # Noam wraps one
+            scanned = scan_memory(
+                examiner, optimizer, self._rehearsals["train"], headroom, params.get("max_duration", math.inf)
+            )
+            if books.history:
+                books.history.scanned(scanned, chosen=False)
+        return examiner
+
+    def _screen_dev(self, examiner: Examiner) -> None:
+        """Now, because the script's first validation may be hours away."""
+        with same_random_streams(device_of(examiner.passes.model)):
+            loaded = (ScriptDataset(each.dataset)[cuts] for each in self._rehearsals["dev"] for cuts in each.sampler)
+            own = [fault for batch in loaded for fault in examiner.screened(batch)[1]]
+        if faults := {fault.id: fault for of_rank in self._books.ranks.gather(own) for fault in of_rank}:
+            self._books.leave_out("dev", self._books.record.expected["dev"], list(faults.values()))
+
+    def _loss_of(self, batch: Batch) -> tuple[Tensor, Mapping[str, Any]]:
+        torch.clear_autocast_cache()  # it outlives a pass, and may hold weights that were cast without a gradient
+        call = {"batch": for_a_script(batch), "is_training": torch.is_grad_enabled()}
+        self.is_computing_loss, self.has_hidden_a_loss = True, False
+        try:
+            returned = self._compute_loss(**self._arguments | call)
+        finally:
+            self.is_computing_loss = False
+        if isinstance(returned, Tensor):
+            self._returned = None
+            return returned, {}
+        loss, info, *_ = returned
+        self._returned = (None, *map(_as_if_sound, returned[1:]))
+        # Some scripts drop the utterances whose loss is not finite, and keep their frames. Have them found instead.
+        if self.has_hidden_a_loss or any(part is True for part in returned):
+            loss = loss + math.nan
+        return loss, info if isinstance(info, Mapping) else {}
+
+    def _train(self, examiner: Examiner, batch: Batch) -> tuple[Tensor, Result]:
+        parameters, scale = examiner.passes.parameters, self._scale(examiner)
+        gradient = examiner.gradient(batch, scale)
+        if gradient.used:
+            gradients = [parameter.grad for parameter in parameters]
+        elif gradient.overflowed and self._scaler:
+            examiner.referee.count_overflow(self._scaler.get_scale() * self._scaler.get_backoff_factor())
+            gradients = one_gradient(parameters, math.inf)
+        else:
+            gradients = one_gradient(parameters, 0.0)
+
+        def note_gradient() -> None:
+            if gradient.used:
+                self._awaiting_step = self._awaiting_step or Amount()
+                self._awaiting_step.add(gradient.used.seconds, gradient.used.utterances)
+
+        return proxy_loss(gradient.result.loss, parameters, gradients, scale, note_gradient), gradient.result
+
+    def _validate(self, examiner: Examiner, batch: Batch) -> tuple[Tensor, Result]:
+        result = examiner.evaluate([batch])
+        return torch.tensor(result.loss, device=device_of(examiner.passes.model)), result
+
+    def _scale(self, examiner: Examiner) -> Tensor | float:
+        """A tensor under fp16, which tells the guards that a gradient may overflow with nobody to blame."""
+        if not self._scaler and not self._books.params.get("use_fp16"):
+            return 1.0
+        one = torch.ones((), device=device_of(examiner.passes.model))
+        return self._scaler.scale(one) if self._scaler else one
+
+    def _as_the_script_returns(self, loss: Tensor, result: Result) -> Any:
+        if self._returned is None:
+            return loss
+        _, info, *rest = self._returned
+        if isinstance(info, dict):
+            info = self.nothing_measured()
+            info.update(result.info)
+        return loss, info, *rest
+
+    def _only_on_sound_gradients(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """ScaledAdam moves the weights even on zero gradients, and after a run of them it stops learning."""
+
+        @functools.wraps(step)
+        def guarded_step(*args: Any, **kwargs: Any) -> Any:
+            used, self._awaiting_step = self._awaiting_step, None
+            if used is None:
+                return None
+            if self._is_counted:
+                self._books.record.counts.add_update(used)
+            return step(*args, **kwargs)
+
+        return guarded_step
+
+
+def _as_if_sound(part: Any) -> Any:
+    """A flag among the results says that the loss is infinite, on which one rank alone would skip its step."""
+    return False if part is True else part.detach() if isinstance(part, Tensor) else part

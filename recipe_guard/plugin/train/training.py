@@ -1,0 +1,159 @@
+"""Attaching the guards to a training script."""
+
+import logging
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.guards.results import Result, add_up
+from recipe_guard.plugin.options import ExecOptions
+from recipe_guard.plugin.script import manifests
+from recipe_guard.plugin.script.checklist import Checklist
+from recipe_guard.plugin.script.patching import Arguments, Script
+from recipe_guard.plugin.train.admission import Admission
+from recipe_guard.plugin.train.books import Books
+from recipe_guard.plugin.train.checkpoints import guard_checkpoints
+from recipe_guard.plugin.train.cpu_ranks import allow_ranks_on_a_cpu
+from recipe_guard.plugin.train.loaders import TrainingLoaders, intercept_loaders
+from recipe_guard.plugin.train.musan import do_without_musan
+from recipe_guard.plugin.train.steps import Steps
+
+log = logging.getLogger(__name__)
+
+_BEST_VALIDATION = ("best_valid_loss", "best_valid_epoch")
+
+
+class Training:
+    def __init__(self, script: Script, options: ExecOptions, checklist: Checklist) -> None:
+        self._run, self._books = script.get("run"), Books(options.policy)
+        self._recent: dict[bool, list[Result]] = {True: [], False: []}  # by `is_training`
+        admission = Admission(self._books, options.limits)
+        # A few scripts validate on their test set.
+        given = {"train": options.train_cuts, "dev": options.dev_cuts, "test": options.dev_cuts}
+        own = {split: paths for split, paths in given.items() if paths}
+        self._script, self._has_own_train = script, "train" in own
+        loaders = self._loaders = TrainingLoaders(self._books, admission, own)
+        self._steps = Steps(script, self._books, loaders.rehearsals, options.memory_limit)
+        self._steps.on_result = self._note
+
+        has_cuts = manifests.intercept(script, own, admission.read)
+        manifests.intercept_filters(script, admission.counted)
+        manifests.allow_few_cuts()
+        has_loaders = intercept_loaders(script, loaders.build)
+        script.around("get_params", self._keep_params)
+        script.around("compute_loss", self._steps.compute_loss)
+        script.around("scan_pessimistic_batches_for_oom", self._own_scan)
+        script.around("train_one_epoch", self._epoch)
+        has_validation = script.around("compute_validation_loss", self._validation)
+        script.around("display_and_save_batch", self._save_batch)
+        guard_checkpoints(script, after_saving=self._books.save)
+        allow_ranks_on_a_cpu(script)
+
+        no_loaders = "the script has no class with `*dataloaders` methods"
+        checklist.add("removal of bad cuts", has_cuts and has_loaders, "the script's data modules were not found")
+        checklist.add("derived limits" if options.limits else "count of the recipe's filter", has_loaders, no_loaders)
+        checklist.add("sampler dry run", has_loaders, no_loaders)
+        checklist.add("OOM scan", has_loaders, no_loaders)
+        checklist.add("batch checks, bisection, and split-and-retry on OOM")
+        checklist.add(
+            "token checks",
+            bool(self._steps.source.tokenizing),
+            "compute_loss tokenizes in a way of its own. Bisection still finds what makes the loss fail",
+        )
+        checklist.add("no step on a non-finite gradient, by agreement between ranks")
+        checklist.add("honest validation loss", has_validation, "the script has no compute_validation_loss")
+        checklist.add("atomic, finite checkpoints")
+
+    def run(self, rank: int, world_size: int, args: Any) -> None:
+        if self._has_own_train:
+            do_without_musan(self._script, args)
+        error: BaseException | None = None
+        try:
+            self._run(rank=rank, world_size=world_size, args=args)
+            self._refuse_to_pass_for_retrained()
+        except BaseException as caught:
+            error = caught
+            raise
+        finally:
+            if self._books.history:
+                self._books.history.ended(error)
+        if self._books.is_open and self._books.ranks.rank == 0:
+            log.info(self._books.record.summary())
+
+    def _refuse_to_pass_for_retrained(self) -> None:
+        books = self._books
+        if books.is_open and books.ranks.rank == 0 and books.trained_on not in (None, books.train_cuts):
+            raise RecipeError(
+                f"{books.params['exp_dir']} has finished training on {books.trained_on:,} utterances, and the data now "
+                f"has {books.train_cuts:,}. To train on those, use a new --exp-dir or raise --num-epochs."
+            )
+
+    def _keep_params(self, get_params: Callable[..., Any], arguments: Arguments) -> Any:
+        self._books.params = get_params(**arguments)
+        return self._books.params
+
+    def _own_scan(self, scan: Callable[..., Any], arguments: Arguments) -> Any:
+        """It still runs: some scripts step the optimizer in it, and the weights are to be a stock run's."""
+        self._steps.enter(arguments, is_epoch=False)
+        return scan(**arguments)
+
+    def _epoch(self, train_one_epoch: Callable[..., Any], arguments: Arguments) -> Any:
+        self._steps.enter(arguments, is_epoch=True)
+        returned = train_one_epoch(**arguments)
+        self._plot("train", add_up(self._take(is_training=True)).info)
+        if self._steps.examiner:
+            self._steps.examiner.check_model()  # before the script saves it
+            self._compare_ranks(self._steps.examiner.passes.parameters)
+        return returned
+
+    def _compare_ranks(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Only rank 0 saves its weights, so nothing else would show that they had parted."""
+        ranks = self._books.ranks
+        if ranks.world_size > 1:
+            own = [zlib.crc32(parameter.detach().float().cpu().numpy().tobytes()) for parameter in parameters]
+            if any(other != own for other in ranks.gather(own)):
+                log.warning("The weights differ between the ranks.")
+            elif ranks.rank == 0:
+                log.info(f"The weights of the {ranks.world_size} ranks are equal.")
+
+    def _validation(self, validate: Callable[..., Any], arguments: Arguments) -> Any:
+        """The script drops a loss that is not finite, so a failing model would look like its best."""
+        if any(arguments.get("valid_dl") is spare for spare in self._loaders.spare):
+            return self._steps.nothing_measured()
+        params = self._books.params
+        best = {name: params[name] for name in _BEST_VALIDATION if name in params}
+        returned = validate(**arguments)
+        total = add_up(self._books.ranks.gather(add_up(self._take(is_training=False))))
+        if math.isfinite(total.loss) and total.utterances:
+            self._plot("valid", total.info)
+            return returned
+        log.warning("Validation has no loss, because the model or every utterance failed on dev.")
+        params.update(best)
+        if isinstance(returned, dict):
+            returned["loss"] = math.inf
+        return returned
+
+    def _save_batch(self, _: Callable[..., Any], arguments: Arguments) -> None:
+        """In place of icefall's dumps, whose names collide and which plain `torch.load` refuses."""
+        if self._steps.is_computing_loss:  # the script is about to hide a loss that is not finite
+            self._steps.has_hidden_a_loss = True
+        elif path := self._books.record.save(arguments["batch"], [], "The script saved it."):
+            log.info(f"The script's batch is in {path}.")
+
+    def _note(self, is_training: bool, result: Result) -> None:
+        self._recent[is_training].append(result)
+        if is_training and len(self._recent[True]) >= self._books.params.get("log_interval", 50):
+            self._plot("train", add_up(self._take(is_training=True)).info)
+
+    def _take(self, is_training: bool) -> list[Result]:
+        results, self._recent[is_training] = self._recent[is_training], []
+        return results
+
+    def _plot(self, kind: Literal["train", "valid"], info: Mapping[str, float]) -> None:
+        if self._books.history and info.get("frames"):
+            per_frame = {name: value / info["frames"] for name, value in info.items() if name.endswith("loss")}
+            self._books.history.losses(kind, self._books.record.counts.steps, per_frame)

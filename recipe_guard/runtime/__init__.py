@@ -1,0 +1,1 @@
+"""Devices, precision, ranks, worker processes and clusters."""

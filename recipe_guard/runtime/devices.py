@@ -1,0 +1,58 @@
+"""Giving a rank its device, with a cap on its memory and a precision."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from recipe_guard.common.errors import UsageError
+from recipe_guard.runtime.launch import local_rank, process_group
+
+log = logging.getLogger(__name__)
+
+_GIB = 2**30
+_HEADROOM = 0.1  # of the GPU's memory, for fragmentation and the optimizer's temporaries
+
+
+@contextmanager
+def own_device() -> Iterator[torch.device]:
+    """This process's device, with the process group joined if there is one."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        if local_rank() >= (count := torch.cuda.device_count()):
+            raise UsageError(f"This machine has {count} GPUs, and torchrun started more ranks on it than that.")
+        device = torch.device("cuda", local_rank())
+        torch.cuda.set_device(device)
+    with process_group("nccl" if device.type == "cuda" else "gloo"):
+        yield device
+
+
+def limit_memory(device: torch.device, gib: float | None) -> int:
+    """Apply --memory-limit, and return how many bytes an automatic batch size must leave free."""
+    if device.type != "cuda":
+        if gib:
+            log.warning("--memory-limit caps CUDA memory, and this run is on a CPU. It has no effect.")
+        return 0
+    total = torch.cuda.get_device_properties(device).total_memory
+    allowed = min(gib * _GIB, total) if gib else total
+    torch.cuda.set_per_process_memory_fraction(allowed / total, device)
+    return int(_HEADROOM * allowed)
+
+
+def make_scaler(device: torch.device, precision: str) -> Any:
+    """A GradScaler for fp16, else None. Refuses a precision that the device lacks."""
+    is_old_torch = not hasattr(torch.amp, "GradScaler")
+    if precision != "fp32" and device.type == "cpu" and is_old_torch:
+        raise UsageError(f"--use-{precision} needs a GPU on torch {torch.__version__}.")
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise UsageError("This GPU has no bf16. Use --use-fp16 true.")
+    if precision != "fp16":
+        return None
+    return torch.cuda.amp.GradScaler(2.0**10) if is_old_torch else torch.amp.GradScaler(device.type, 2.0**10)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device

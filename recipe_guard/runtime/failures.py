@@ -1,0 +1,50 @@
+"""Telling kinds of failure apart. torch and k2 raise RuntimeError for all of them."""
+
+import gc
+import traceback
+
+import torch
+
+from recipe_guard.common.errors import first_line
+
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "cublas_status_alloc_failed",
+    "cudnn_status_alloc_failed",
+    # These too mean that the batch is too large, and leave CUDA usable.
+    "unable to find a valid cudnn algorithm",
+    "unable to find an engine",
+    "32-bit index",
+    "32bitindexmath",
+    "invalid configuration argument",
+)
+# After one of these, every later CUDA call in the process fails too.
+_STICKY = ("cuda error", "device-side assert", "illegal memory access", "cudnn_status_execution_failed")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    message = str(error).lower()
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in message for sign in _OUT_OF_MEMORY)
+    )
+
+
+def is_fatal(error: BaseException) -> bool:
+    message = str(error).lower()
+    return not is_out_of_memory(error) and any(sign in message for sign in _STICKY)
+
+
+def describe(error: BaseException) -> str:
+    """One line. A bare assertion has no message, so show the statement."""
+    frames = traceback.extract_tb(error.__traceback__)
+    message = first_line(error)[:200] if str(error).strip() or not frames else frames[-1].line
+    return f"{type(error).__name__}: {message}"
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

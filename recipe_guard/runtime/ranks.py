@@ -1,0 +1,70 @@
+"""Keeping ranks in step: each works alone, then all vote, then one reduction joins their gradients."""
+
+import pickle
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from recipe_guard.common.errors import RecipeError, first_line
+from recipe_guard.runtime import gloo_threads
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Every rank must construct this, and call its methods, in the same order."""
+
+    def __init__(self) -> None:
+        is_distributed = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if is_distributed else 0
+        self.world_size = dist.get_world_size() if is_distributed else 1
+        if self.world_size > 1:
+            # Votes go over the CPU: they need no wait for the GPU, and still work after a CUDA error.
+            self._cpu_group = gloo_threads.new_group()
+
+    def gather(self, value: T) -> list[T]:
+        if self.world_size == 1:
+            return [value]
+        # Not all_gather_object, which hides its tensors from `gloo_threads`.
+        own = pickle.dumps(value)
+        longest = max(int.from_bytes(size) for size in self._gather_bytes(len(own).to_bytes(8)))
+        return [pickle.loads(theirs) for theirs in self._gather_bytes(own.ljust(longest))]
+
+    def _gather_bytes(self, own: bytes) -> list[bytes]:
+        """Every rank gives as many."""
+        sent = torch.frombuffer(bytearray(own), dtype=torch.uint8).clone()  # or its storage would hold a Python object
+        received = [torch.empty_like(sent) for _ in range(self.world_size)]
+        with self._in_contact():
+            dist.all_gather(received, sent, self._cpu_group())
+        gloo_threads.free_before_any_fork(sent, *received)
+        return [theirs.numpy().tobytes() for theirs in received]
+
+    def average_gradients(self, parameters: Sequence[nn.Parameter], unused: Collection[int] = ()) -> None:
+        """As DDP would. A rank without a gradient adds zeros; those `unused` on every rank stay without."""
+        if self.world_size == 1:
+            return
+        used = [parameter for index, parameter in enumerate(parameters) if index not in unused]
+        for dtype in dict.fromkeys(parameter.dtype for parameter in used):
+            group = [parameter for parameter in used if parameter.dtype == dtype]
+            flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in group])
+            is_on_the_cpu = flat.device.type == "cpu"
+            with self._in_contact():
+                dist.all_reduce(flat.div_(self.world_size), group=self._cpu_group() if is_on_the_cpu else None)
+            if is_on_the_cpu:
+                gloo_threads.free_before_any_fork(flat)
+            for parameter, values in zip(group, flat.split([p.numel() for p in group]), strict=True):
+                if parameter.grad is None:
+                    parameter.grad = torch.empty_like(parameter)
+                parameter.grad.copy_(values.view(parameter.shape))
+
+    @contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            reason = first_line(error)
+            raise RecipeError(f"Rank {self.rank} lost contact with another rank: {reason}") from error
