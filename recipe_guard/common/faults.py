@@ -43,7 +43,7 @@ class Fault:
     requested: bool = False  # the user asked for this drop
 
     def __str__(self) -> str:
-        return f"{self.source}{': ' * bool(self.source)}{self.id} {self.detail}"
+        return f"{self.source}: {self.id} {self.detail}" if self.source else f"{self.id} {self.detail}"
 
 
 NO_TRANSCRIPT = "no_transcript", "has a supervision without text. Add it, or remove the cut."

@@ -78,7 +78,7 @@ class History:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a+b") as file:
                 is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-                file.write(b"\n" * is_torn + line)
+                file.write(b"\n" + line if is_torn else line)
         except OSError as error:  # a plot is not worth a run
             log.warning(f"Could not add to {self._path}: {error.strerror}.")
 

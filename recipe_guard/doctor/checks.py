@@ -135,7 +135,9 @@ def check_loss(trial: Trial, k2: Finding) -> Finding:
         return Finding("loss", "ok", f"The built-in kernels agree with their reference on {device}.")
     compiler = "triton" if device == "cuda" else "numba"
     text = f"On {device}, the built-in loss falls back to plain torch, which is slower: {compiler} {trial.failure}."
-    fix = _reinstall(compiler, version_of(compiler), trial) + "\nTriton also needs a C compiler." * (device == "cuda")
+    fix = _reinstall(compiler, version_of(compiler), trial)
+    if device == "cuda":
+        fix += "\nTriton also needs a C compiler."
     return Finding("loss", "absent" if k2.status == "ok" else "PROBLEM", text, fix)
 
 

@@ -28,7 +28,7 @@ def describe_batch(path: Path) -> str:
         extremes = (f"{value:.1f}" for value in features.float().aminmax()) if features.numel() else ("-", "-")
         shown = text if len(text) <= _TEXT_SHOWN else f"{text[: _TEXT_SHOWN - 3]}..."
         low, high = extremes
-        table.append(("*" * (name in codes), str(row), name, frames, low, high, codes.get(name, ""), shown))
+        table.append(("*" if name in codes else "", str(row), name, frames, low, high, codes.get(name, ""), shown))
 
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

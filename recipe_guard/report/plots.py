@@ -103,9 +103,9 @@ def loss_curves(history: Past, kinds: Iterable[Kind]) -> Markup | None:
     last_step = max([*train[:, 0], *valid[:, 0], *(max(steps) for steps in steps_by_action.values() if steps), 1])
     with (plot := _Plot()).drawing("step", "loss per frame") as axes:
         if train.size:
-            axes.plot(*train.T, color=_BLUE, linewidth=1.3, marker="." * (len(train) < 30), label="train")
+            axes.plot(*train.T, color=_BLUE, linewidth=1.3, marker="." if len(train) < 30 else "", label="train")
         if valid.size:
-            axes.plot(*valid.T, color=_AMBER, linewidth=1.3, marker="." * (len(valid) < 60), label="dev")
+            axes.plot(*valid.T, color=_AMBER, linewidth=1.3, marker="." if len(valid) < 60 else "", label="dev")
         if losses.min() > 0 and losses.max() > 5 * losses.min():
             axes.set_yscale("log")
             axes.yaxis.set_major_locator(_log_ticks(losses.min(), losses.max()))

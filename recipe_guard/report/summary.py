@@ -30,7 +30,7 @@ def summarize(facts: Facts, verdict: Conclusion) -> Iterator[str]:
     yield f"\nResults ({facts.exp_dir}/decode)"
     for score in facts.scores:
         weights = f" ({score.weights})" if score.weights else ""
-        yield f"  {score.split}, {score.method}: {score.headline}{weights}{'; OUT OF DATE' * bool(score.why_stale)}"
+        yield f"  {score.split}, {score.method}: {score.headline}{weights}{'; OUT OF DATE' if score.why_stale else ''}"
     if not facts.scores:
         yield "  Nothing has been decoded."
 

@@ -41,7 +41,7 @@ class _Tail(io.RawIOBase):
         return len(block)
 
     def seek(self, position: int, whence: int = os.SEEK_SET) -> int:
-        self._file.seek(position + self._offset * (whence == os.SEEK_SET), whence)
+        self._file.seek(position + self._offset if whence == os.SEEK_SET else position, whence)
         return self.tell()
 
     def tell(self) -> int:

@@ -80,7 +80,7 @@ def _fetch(job: TrackJob, scratch: Path) -> str:
         )
         return str(scratch)
     if not audio.versions:
-        remedy = "Fix the path" + (f", or give --audio-root (looked first in {audio.folder})" * bool(audio.folder))
+        remedy = "Fix the path" + (f", or give --audio-root (looked first in {audio.folder})" if audio.folder else "")
         raise Unusable("audio_missing", f"has its audio in '{audio.path}', which is not a file. {remedy}.")
     if not os.access(audio.path, os.R_OK):
         raise Unusable("audio_unreadable", f"has its audio in {audio.path}. Make that file readable.")

@@ -96,18 +96,18 @@ def _extract(data: DataDir, stage: Stage, perturb_speed: bool, in_place: bool, w
         return path
 
     outputs = [write(data.perturbed_cuts, perturbed)] if perturbed else []
-    sounds: dict[str, dict[str, str]] = {}
+    audio_hashes: dict[str, dict[str, str]] = {}
     for split, jobs in plan.items():
         faults: dict[str, Verdict] = {}
-        sounds[split] = {}
+        audio_hashes[split] = {}
         for _, cut, result in finished(jobs):
             if "key" in result:
-                sounds[split][cut["id"]] = result["sound"]
+                audio_hashes[split][cut["id"]] = result["sound"]
             else:
                 faults[cut["id"]] = rejected(result["code"], result["detail"])
         stage.record_verdicts(split, faults)
         outputs.append(write(data.cuts(split), jobs, staying.values() if split == "train" else ()))
-    _warn_of_shared_audio(sounds)
+    _warn_of_shared_audio(audio_hashes)
     read_from = (name for job in every_job for cut in job.cuts for name in files_behind(cut))
     archives = [data.features / job.archive.name for job in every_job]
     remove_unused(data.features, [*map(str, archives), *read_from])
@@ -210,13 +210,13 @@ def _store_features(job: _FbankJob) -> list[Json]:
 def _store(writer: "LilcomChunkyWriter", blocks: Iterable["Array"]) -> Json:
     """Blocks written back to back read as one matrix: a key is an offset, then the size of each chunk."""
     key: list[str] = []
-    frames, sound = 0, hashlib.blake2b(digest_size=8)
+    frames, audio_hash = 0, hashlib.blake2b(digest_size=8)
     for block in blocks:
         require_finite(block)
         key += writer.write("", block).split(",")[bool(key) :]
         frames += len(block)
-        sound.update(np.ascontiguousarray(block).data)
-    return {"key": ",".join(key), "frames": frames, "sound": sound.hexdigest()}
+        audio_hash.update(np.ascontiguousarray(block).data)
+    return {"key": ",".join(key), "frames": frames, "sound": audio_hash.hexdigest()}
 
 
 def _feature_blocks(cut: Json, speed: float, stored: Any) -> Iterator["Array"]:
@@ -273,10 +273,10 @@ def _with_features(job: _FbankJob, cut: Json, result: Json) -> Json:
     return span | {"supervisions": supervisions, "features": features} | audio | {"type": "MonoCut"}
 
 
-def _warn_of_shared_audio(sounds: dict[str, dict[str, str]]) -> None:
-    trained_on = {sound: name for name, sound in sounds["train"].items()}
-    for split, by_id in sounds.items():
-        pairs = [f"{name} = {trained_on[sound]}" for name, sound in by_id.items() if sound in trained_on]
+def _warn_of_shared_audio(audio_hashes: dict[str, dict[str, str]]) -> None:
+    trained_on = {audio_hash: name for name, audio_hash in audio_hashes["train"].items()}
+    for split, by_id in audio_hashes.items():
+        pairs = [f"{name} = {trained_on[audio_hash]}" for name, audio_hash in by_id.items() if audio_hash in trained_on]
         if split != "train" and pairs:
             log.warning(
                 f"{split} has {plural(len(pairs), 'utterance')} with identical audio in train: {some(pairs)}. "

@@ -1,7 +1,7 @@
 """Kaldi's `key value` text files, however an editor or a spreadsheet saved them."""
 
-import codecs
 import csv
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +12,6 @@ from recipe_guard.data.ledger import printable
 
 MAX_LINE_CHARACTERS = 1_000_000
 
-_BYTE_ORDER_MARKS = (  # UTF-32 first: its little-endian mark begins with that of UTF-16
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # `cat` leaves byte-order marks in mid-file, and DOS ends a file with Ctrl-Z.
 _LINE_DEBRIS = "\ufeff\x1a"
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -37,7 +31,9 @@ def has_undecoded_bytes(text: str) -> bool:
 
 
 def read_entries(path: Path) -> Iterator[Entry]:
-    encoding, name, number = _encoding(path), printable(str(path)), 0
+    with path.open("rb") as raw:
+        encoding = json.detect_encoding(raw.read(4)).removesuffix("-sig")  # UTF-8, -16 or -32
+    name, number = printable(str(path)), 0
     try:
         with path.open(encoding=encoding, errors="surrogateescape" if encoding == "utf-8" else "strict") as file:
             while line := file.readline(MAX_LINE_CHARACTERS + 1):
@@ -75,19 +71,6 @@ def _entry(line: str, source: str) -> Entry:
         key, *cells = next(csv.reader([line], "excel-tab")) if len(line) < csv.field_size_limit() else (key, value)
         return Entry(printable(key.strip() or '""'), "\t".join(cells).strip(), source, unquoted=True)
     return Entry(printable(key), value, source, open_quote=value.startswith('"') and value.count('"') % 2 == 1)
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        head = file.read(4096)
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the NUL beside each space and each ASCII letter.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 20 and min(even, odd) < max(even, odd) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 class Table:
