@@ -13,16 +13,14 @@ from recipe_guard.common.faults import Unusable, rejected, repaired
 from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.common.files import Json, digest, write_json, write_jsonl
 from recipe_guard.common.journal import Journal
-from recipe_guard.data.audio.locations import AudioSource, search_roots
+from recipe_guard.data.audio.locations import AudioSource
 from recipe_guard.data.audio.tracks import Track, TrackJob, make_tracks
 from recipe_guard.data.foreign_cuts import files_behind, parts
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.ledger import printable
 from recipe_guard.data.options import AudioOptions, ImportOptions
 from recipe_guard.data.references import Reference, write_references
-from recipe_guard.data.shar.shards import is_shar
-from recipe_guard.data.sources.kaldi_dir import read_kaldi_dir
-from recipe_guard.data.sources.lhotse_cuts import read_cuts_source, read_shar_source
+from recipe_guard.data.sources.formats import read_source
 from recipe_guard.data.sources.utterance import Utterance, judge_span
 from recipe_guard.data.stages.ownership import claim, refuse_as_inputs, refuse_theirs
 from recipe_guard.data.stages.stage import Stage, Tolerance, remove_unused
@@ -103,13 +101,7 @@ def _claim_outputs(data: DataDir, sources: dict[str, Path]) -> None:
 
 
 def _read(source: Path, split: str, options: ImportOptions) -> list[Utterance]:
-    roots = search_roots(source if source.is_dir() else source.parent, options.audio_root)
-    if is_shar(source):
-        utterances = read_shar_source(source, options.max_overrun)
-    elif source.is_dir():
-        utterances = read_kaldi_dir(source, roots)
-    else:
-        utterances = read_cuts_source(source, roots, options.max_overrun, options.audio.allow_pipes)
+    utterances = read_source(source, options)
     for utterance in utterances:
         if utterance.channel is None:
             utterance.channel = options.channel
