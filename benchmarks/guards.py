@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten
 from recipe_guard import Guard
 from recipe_guard.data.stages.bpe_stage import train_tokenizer
 from recipe_guard.guards import guard as guard_module
-from recipe_guard.guards.passes import Passes
+from recipe_guard.guards.forward_backward import ForwardBackward
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.settings import PRESETS, ModelSettings
 from recipe_guard.train.objective import Objective
@@ -99,7 +99,7 @@ def overhead(folder: Path) -> Iterator[str]:
             parameter.grad = gradient
         return loss
 
-    with patch.object(Passes, "run_whole", ready_made), patch.object(guard_module, "update"):
+    with patch.object(ForwardBackward, "run_whole", ready_made), patch.object(guard_module, "update"):
         own = statistics.median(_seconds(steps.guarded) for _ in range(REPEATS))
     yield f"the guards' own work: {1000 * own:.1f} ms, or {own / plain:.2%} of a step"
 

@@ -13,7 +13,7 @@ from recipe_guard.common.history import History
 from recipe_guard.corpora import demo
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import Row, write_ledger
-from recipe_guard.guards.record import Record
+from recipe_guard.guards.event_log import EventLog
 
 UTTERANCES, SAVED_BATCHES, LOSSES = 1_000_000, 200, 20_000
 _CAUSES = ("audio_missing", "segment_overrun", "empty_transcript", "too_long")
@@ -35,16 +35,16 @@ def _multiply_train(data: DataDir) -> None:
 
 
 def _record_training(exp_dir: Path) -> None:
-    history, record = History(exp_dir), Record(exp_dir / "guard", 0, max_saved_bytes=1 << 30)
+    history, record = History(exp_dir), EventLog(exp_dir / "guard", 0, max_saved_bytes=1 << 30)
     history.started(1)
     for number in range(1, LOSSES + 1):
         history.losses("train", 100 * number, {"loss": number**-0.3})
     history.ended(None)
     for number in range(1, SAVED_BATCHES + 1):
-        name, record.counts.steps = f"u{UTTERANCES - number:07d}", 1000 * number  # the last that a search meets
+        name, record.totals.counts.steps = f"u{UTTERANCES - number:07d}", 1000 * number  # the last that a search meets
         supervisions = {"text": ["GO"], "num_frames": torch.tensor([1500])}
         batch = {"inputs": torch.randn(1, 1500, 80), "supervisions": supervisions, "cut_ids": [name]}
-        record.report("train", [Fault(name, "non_finite_loss", "has no finite loss.", 15.0)], "rejected", batch)
+        record.write_faults("train", [Fault(name, "non_finite_loss", "has no finite loss.", 15.0)], "rejected", batch)
 
 
 def million_utterances(folder: Path) -> Iterator[str]:

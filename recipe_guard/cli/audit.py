@@ -23,7 +23,7 @@ from recipe_guard.data.layout import DataDir
 @options.max_overrun
 @options.allow_empty_text
 @click.option("--deep", is_flag=True, help="Also load the features, or without them the audio.")
-@click.option("--fix", type=click.Path(dir_okay=False, path_type=Path), help="Write the sound and repaired cuts here.")
+@click.option("--fix", type=click.Path(dir_okay=False, path_type=Path), help="Write the valid and repaired cuts here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the totals and every fault as JSON.")
 def check(
     cuts: tuple[Path, ...],

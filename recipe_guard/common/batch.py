@@ -44,6 +44,16 @@ def cut_ids(batch: Batch, unnamed: str = "row") -> list[str]:
     return [names.get(row, f"{unnamed}-{row}") for row in range(size(batch))]
 
 
+def named(batch: Batch, unnamed: str = "row") -> Batch:
+    return batch if "inputs" not in batch or "cut_ids" in batch else batch | {"cut_ids": cut_ids(batch, unnamed)}
+
+
+def pad_to(features: torch.Tensor, frames: int) -> torch.Tensor:
+    """A clip that would vanish in subsampling holds its last frame."""
+    lacking = frames - len(features)
+    return torch.cat([features, features[-1:].expand(lacking, -1)]) if lacking > 0 else features
+
+
 def fault_of(batch: Batch, row: int, code: str, detail: str) -> Fault:
     lengths = zip(owners(batch), as_list(batch["supervisions"]["num_frames"]), strict=False)
     limit = batch["inputs"].size(1)

@@ -7,17 +7,7 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import read_json
 
 FILTERED_SPLITS = ("train", "dev")  # a test set is never filtered
-PERTURBED_SPEEDS = (0.9, 1.1)
 DEFAULT_BUFFER_SIZE = 2000  # cuts that a reader of shards shuffles among: two usual shards, or some 200 MB
-
-
-def speed_suffix(speed: float) -> str:
-    return "" if speed == 1 else f"_sp{speed}"
-
-
-def unperturbed(cut_id: str) -> str:
-    """The id of the cut that a copy at another speed was made from."""
-    return min((cut_id.removesuffix(speed_suffix(speed)) for speed in PERTURBED_SPEEDS), key=len)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """From features of any length to text."""
 
 import logging
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from recipe_guard.common.batch import pad_to
 from recipe_guard.common.console import plural
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.feasibility import SHORTEST_INPUT_FRAMES, SUBSAMPLING
@@ -22,7 +24,8 @@ from recipe_guard.losses.backend import import_k2
 from recipe_guard.models import checkpoints
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.runtime.devices import device_of
-from recipe_guard.runtime.failures import is_out_of_memory, release_memory
+from recipe_guard.runtime.failures import is_out_of_memory
+from recipe_guard.runtime.halving import in_halves
 
 log = logging.getLogger(__name__)
 
@@ -83,27 +86,25 @@ class Recognizer:
     def _encode(self, features: Sequence[Tensor]) -> list[Tensor]:
         """Attention is quadratic, so long utterances go through in chunks whose middles are joined."""
         plans = [plan_chunks(len(matrix), self.chunk_frames) for matrix in features]
-        chunks = [_padded(x[chunk]) for x, plan in zip(features, plans, strict=True) for chunk, _ in plan]
+        chunks = [
+            pad_to(x[chunk], SHORTEST_INPUT_FRAMES)
+            for x, plan in zip(features, plans, strict=True)
+            for chunk, _ in plan
+        ]
         at_a_time = max(1, int(self.options.batch_seconds / FRAME_SECONDS / max(map(len, chunks))))
-        outputs = (
-            output
-            for start in range(0, len(chunks), at_a_time)
-            for output in self._encode_together(chunks[start : start + at_a_time])
-        )
-        return [torch.cat([next(outputs)[kept] for _, kept in plan]) for plan in plans]
+        outputs = deque[Tensor]()
+        for start in range(0, len(chunks), at_a_time):
+            for _, encoded in in_halves(self._encode_together, chunks[start : start + at_a_time], is_out_of_memory):
+                if isinstance(encoded, Exception):
+                    raise encoded
+                outputs.extend(encoded)
+        return [torch.cat([outputs.popleft()[kept] for _, kept in plan]) for plan in plans]
 
-    def _encode_together(self, chunks: list[Tensor]) -> list[Tensor]:
+    def _encode_together(self, chunks: Sequence[Tensor]) -> list[Tensor]:
         device = device_of(self.model)
-        try:
-            lengths = torch.tensor([len(chunk) for chunk in chunks], device=device)
-            encoded, lengths = self.model.encoder(pad_sequence(chunks, True).to(device), lengths)
-            return [frames[:length] for frames, length in zip(encoded, lengths.tolist(), strict=True)]
-        except (RuntimeError, MemoryError) as error:
-            if len(chunks) == 1 or not is_out_of_memory(error):
-                raise
-        release_memory()
-        middle = len(chunks) // 2
-        return self._encode_together(chunks[:middle]) + self._encode_together(chunks[middle:])
+        lengths = torch.tensor([len(chunk) for chunk in chunks], device=device)
+        encoded, lengths = self.model.encoder(pad_sequence(list(chunks), True).to(device), lengths)
+        return [frames[:length] for frames, length in zip(encoded, lengths.tolist(), strict=True)]
 
     def _search_ctc(self, encoded: Tensor, method: str) -> Hypothesis:
         # A topology allows every sequence of labels, so the best path of the whole is those of its parts.
@@ -135,12 +136,6 @@ def plan_chunks(frames: int, chunk_frames: int) -> list[tuple[slice, slice]]:
         if is_last:
             return plan
         start += stride * SUBSAMPLING
-
-
-def _padded(features: Tensor) -> Tensor:
-    """A clip that would vanish in subsampling holds its last frame."""
-    lacking = SHORTEST_INPUT_FRAMES - len(features)
-    return torch.cat([features, features[-1:].expand(lacking, -1)]) if lacking > 0 else features
 
 
 def _choose_checkpoints(exp_dir: Path, epoch: int | None, avg: int | None) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Decoding test sets, and checking every id off against the set as the user gave it."""
+"""Decoding the prepared test sets, in workers and on ranks, so that a killed run carries on."""
 
 import logging
 import time
@@ -16,21 +16,17 @@ from recipe_guard.common.files import Json, digest
 from recipe_guard.common.journal import Journal
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.ledger import read_ledger
-from recipe_guard.data.references import read_references
 from recipe_guard.decode.recognizer import Recognizer
 from recipe_guard.loading.buckets import longest_first
 from recipe_guard.loading.loader import load_features
-from recipe_guard.runtime.failures import describe, is_fatal, release_memory
+from recipe_guard.runtime.failures import describe
+from recipe_guard.runtime.halving import in_halves
 from recipe_guard.runtime.launch import local_rank, require_same
 from recipe_guard.runtime.ranks import Ranks
 from recipe_guard.runtime.worker_pool import Failure, share_out
-from recipe_guard.scoring import error_rates
-from recipe_guard.scoring.result_files import write_results
+from recipe_guard.scoring.coverage import Coverage
 
 log = logging.getLogger(__name__)
-
-_FAILURES_SHOWN = 10
 
 
 def choose_splits(data: DataDir, requested: Sequence[str]) -> list[str]:
@@ -48,15 +44,18 @@ def _merged(ranks: Ranks, own: dict[str, Any]) -> dict[str, Any]:
     return {name: value for theirs in ranks.gather(own) for name, value in theirs.items()}
 
 
-class Decoding:
+class SplitDecoder:
     """One split under one search. Under torchrun, each rank decodes a share and rank 0 scores them all."""
 
     def __init__(self, recognizer: Recognizer, method: str, data: DataDir, split: str, exp_dir: Path) -> None:
-        self._recognizer, self._method, self._data, self._split = recognizer, method, data, split
+        self._recognizer, self._method, self._split = recognizer, method, split
         self._folder = exp_dir / "decode" / split / method
-        self._references = read_references(data.prepared(data.references(split)))
+        self.coverage = coverage = Coverage.of_prepared(data, split)
         self._table = CutTable.read(data.prepared(data.cuts(split)))
-        self._rows = {name: row for row, name in enumerate(self._table.ids) if name in self._references}
+        self._rows = {name: row for row, name in enumerate(self._table.ids) if name in coverage.texts}
+        coverage.seconds = {name: self._table.seconds[row] for name, row in self._rows.items()}
+        for name in sorted(coverage.texts.keys() - self._rows.keys()):
+            coverage.lose(name, f"it is not in {data.cuts(split)}")
 
     def run(self, ranks: Ranks, world_size: int, threads: int) -> Json | None:
         """`world_size` is the number of this rank's workers. Only rank 0 gets the score."""
@@ -67,23 +66,15 @@ class Decoding:
         return self._score(decoded, failures) if ranks.rank == 0 else None
 
     def _score(self, decoded: dict[str, Json], failures: dict[str, str]) -> Json:
-        failures |= self._lost_in_preparation()
-        for name, reason in list(failures.items())[:_FAILURES_SHOWN]:
-            log.warning(f"{self._split}: {name} was not decoded: {reason}")
+        self.coverage.why_missing |= failures
         if retried := sorted(name for name, found in decoded.items() if found["retries"]):
             log.warning(f"{plural(len(retried), 'utterance')} had an empty lattice, and needed a wider beam.")
-
-        texts = {name: reference.text for name, reference in self._references.items()}
-        speakers = {name: reference.speaker for name, reference in self._references.items()}
-        scored = error_rates.align(texts, {name: found["text"] for name, found in decoded.items()}, speakers)
-        result = error_rates.score(scored) | {
-            "why_missing": failures,
+        how = {
             "wider_beam": retried,
             "checkpoints": [path.name for path in self._recognizer.checkpoints],
-            "audio_seconds": round(sum(self._table.seconds[self._rows[name]] for name in decoded), 2),
             "decode_seconds": round(sum(found["seconds"] for found in decoded.values()), 3),
         }
-        write_results(self._folder, scored, result)
+        result = self.coverage.score({name: found["text"] for name, found in decoded.items()}, self._folder, how)
         if len(decoded) == len(self._rows):
             for journal in self._folder.glob(".progress*"):
                 journal.unlink()
@@ -127,23 +118,14 @@ class Decoding:
 
     def _work(self, names: list[str]) -> dict[str, Any]:
         """In a worker. A batch that fails, for want of memory or otherwise, is halved."""
-        began = time.perf_counter()
-        try:
-            features = [load_features(deserialize_cut(self._table.cut(self._rows[name]))) for name in names]
-            found = self._recognizer.recognize(features, self._method)
-            seconds = (time.perf_counter() - began) / len(names)
-            return {
-                name: vars(hypothesis) | {"seconds": seconds} for name, hypothesis in zip(names, found, strict=True)
-            }
-        except Exception as error:
-            if is_fatal(error):
-                raise  # only a new process gets a working GPU
-            if len(names) == 1:
-                return {names[0]: Failure(describe(error))}
-        release_memory()
-        return self._work(names[: len(names) // 2]) | self._work(names[len(names) // 2 :])
+        results: dict[str, Any] = {}
+        for part, found in in_halves(self._recognize, names):
+            results |= {part[0]: Failure(describe(found))} if isinstance(found, Exception) else found
+        return results
 
-    def _lost_in_preparation(self) -> dict[str, str]:
-        lost = {name: f"it is not in {self._data.cuts(self._split)}" for name in self._references}
-        lost |= {row.id: str(row) for row in read_ledger(self._data.ledger(self._split)) if row.status == "rejected"}
-        return {name: reason for name, reason in lost.items() if name not in self._rows}
+    def _recognize(self, names: Sequence[str]) -> dict[str, Json]:
+        began = time.perf_counter()
+        features = [load_features(deserialize_cut(self._table.cut(self._rows[name]))) for name in names]
+        found = self._recognizer.recognize(features, self._method)
+        seconds = (time.perf_counter() - began) / len(names)
+        return {name: vars(hypothesis) | {"seconds": seconds} for name, hypothesis in zip(names, found, strict=True)}

@@ -1,31 +1,18 @@
 """When a pass fails: which utterances are guilty, or is it the model?"""
 
-from dataclasses import dataclass, field
-
 from torch import Tensor
 
 from recipe_guard.common import batch as batches
 from recipe_guard.common.batch import Batch
-from recipe_guard.common.faults import Fault
+from recipe_guard.guards.forward_backward import ForwardBackward, PassResult
 from recipe_guard.guards.model_state import first_non_finite
-from recipe_guard.guards.passes import Pass, Passes
+from recipe_guard.guards.results import Outcome, Result
 
-SMALLEST_SCALE = 2.0**-16  # no sound gradient overflows fp16 here
-
-
-@dataclass
-class Outcome:
-    batch: Batch | None = None  # what the gradient in the model comes from
-    result: Pass = field(default_factory=Pass)
-    faults: list[Fault] = field(default_factory=list)
-    overflowed: bool = False  # only the fp16 scale was too high
-    model_fault: str = ""  # a failure for which no utterance is to blame
-    error: Exception | None = None  # the exception behind it
-    fails_everything: bool = False  # sound data fails too
+SMALLEST_SCALE = 2.0**-16  # no valid gradient overflows fp16 here
 
 
-def run_and_blame(passes: Passes, batch: Batch, scale: Tensor | float | None) -> Outcome:
-    """Get the gradient of as much of the batch as is sound. `scale` is a tensor under fp16."""
+def run_and_blame(passes: ForwardBackward, batch: Batch, scale: Tensor | float | None) -> Outcome:
+    """Get the gradient of as much of the batch as is valid. `scale` is a tensor under fp16."""
     outcome = Outcome()
     safe_scale = SMALLEST_SCALE if isinstance(scale, Tensor) else scale
     while True:
@@ -34,14 +21,15 @@ def run_and_blame(passes: Passes, batch: Batch, scale: Tensor | float | None) ->
             result = passes.run(batch, safe_scale)
             outcome.overflowed = not result.code
         if not result.code:
-            outcome.batch, outcome.result = batch, result
+            lengths = batches.as_list(batch["supervisions"]["num_frames"])
+            outcome.used, outcome.result = batch, Result(result.loss, len(lengths), sum(lengths), result.info)
             if scale is not None:  # a batch that only went forward may yet fail in backward
                 passes.last_good = batch
             return outcome
         if outcome.model_fault:  # the second time that it fails with nobody guilty
             break
 
-        guilty = None if sound_data_fails(passes, safe_scale) else _bisect(passes, batch, safe_scale, result)
+        guilty = None if good_batch_fails(passes, safe_scale) else _bisect(passes, batch, safe_scale, result)
         count = batches.size(batch)
         # Until something has worked, a batch in which everything fails shows nothing about the data.
         unproven = passes.last_good is None and result.code != "out_of_memory"
@@ -63,7 +51,7 @@ def run_and_blame(passes: Passes, batch: Batch, scale: Tensor | float | None) ->
     return outcome
 
 
-def sound_data_fails(passes: Passes, scale: float | None) -> bool:
+def good_batch_fails(passes: ForwardBackward, scale: float | None) -> bool:
     if passes.last_good is None:
         return False
     texts = passes.last_good["supervisions"]["text"]
@@ -71,11 +59,13 @@ def sound_data_fails(passes: Passes, scale: float | None) -> bool:
     return bool(passes.run(control, scale).code)
 
 
-def _bisect(passes: Passes, batch: Batch, scale: float | None, failure: Pass, first: int = 0) -> dict[int, Pass]:
+def _bisect(
+    passes: ForwardBackward, batch: Batch, scale: float | None, failure: PassResult, first: int = 0
+) -> dict[int, PassResult]:
     """The rows, of a batch that failed, which fail alone."""
     if batches.size(batch) == 1:
         return {first: failure}
-    guilty: dict[int, Pass] = {}
+    guilty: dict[int, PassResult] = {}
     for half in batches.halves(batch):
         result = passes.run(half, scale)
         # k2 asserts on a batch with no text at all, which only the halving has made of these.
@@ -85,7 +75,7 @@ def _bisect(passes: Passes, batch: Batch, scale: float | None, failure: Pass, fi
     return guilty
 
 
-def _explain(passes: Passes, batch: Batch, scale: float | None, failure: Pass) -> str:
+def _explain(passes: ForwardBackward, batch: Batch, scale: float | None, failure: PassResult) -> str:
     if not failure.code.startswith("non_finite"):
         return f"The batch {failure.detail}"
     place = first_non_finite(passes.model, lambda: passes.run(batch, scale))

@@ -23,8 +23,8 @@ class GuardedDataset:
         except Exception:  # each storage backend has errors of its own
             faults = [fault for cut in cuts if (fault := self._fault_of(cut, cuts))]
         lost = {fault.id for fault in faults}
-        sound = [cut for cut in cuts if cut.id not in lost]
-        return (self._load(_like(cuts, sound)) if sound else {}) | {"faults": faults}
+        valid = [cut for cut in cuts if cut.id not in lost]
+        return (self._load(_like(cuts, valid)) if valid else {}) | {"faults": faults}
 
     def _fault_of(self, cut: Any, cuts: Any) -> Fault | None:
         try:

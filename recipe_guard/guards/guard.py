@@ -12,18 +12,16 @@ from torch import nn
 from recipe_guard.common.batch import Batch
 from recipe_guard.common.budget import Amount
 from recipe_guard.common.faults import Fault
-from recipe_guard.guards import memory
-from recipe_guard.guards.examiner import Examiner
+from recipe_guard.guards.batch_checks import BatchChecks
+from recipe_guard.guards.forward_backward import LossFunction
+from recipe_guard.guards.guarded_step import GuardedStep
 from recipe_guard.guards.lengths import Encoder, OutputFrames
 from recipe_guard.guards.model_state import in_mode
-from recipe_guard.guards.passes import LossFunction
+from recipe_guard.guards.oom_scan import OomScan
 from recipe_guard.guards.policy import Policy
-from recipe_guard.guards.record import Record
 from recipe_guard.guards.results import Result, add_up
-from recipe_guard.guards.screen import Screen
-from recipe_guard.guards.update import lower_the_scale, update
-from recipe_guard.runtime.devices import device_of
-from recipe_guard.runtime.ranks import Ranks
+from recipe_guard.guards.stop_rules import StopRules
+from recipe_guard.guards.update import current_scale, lower_the_scale, update
 
 
 class Guard:
@@ -56,14 +54,13 @@ class Guard:
     ) -> None:
         if isinstance(heads, str) or not set(heads) <= {"transducer", "ctc"}:
             raise ValueError(f"heads is {heads!r}; it must be a list of 'transducer', 'ctc' or both.")
-        self._model, self._optimizer, self._encoder = model, optimizer, encoder
+        self._model, self._optimizer, self._encoder, self._max_grad_norm = model, optimizer, encoder, max_grad_norm
         self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
-        self._max_grad_norm, policy = max_grad_norm, policy or Policy()
-        self._ranks = Ranks()
-        self._record = Record(Path(exp_dir, "guard"), self._ranks.rank, int(policy.max_saved_mb * 1e6))
-        screen = Screen(heads, tokenize, vocab_size, blank_id, self.output_frames)
-        self._examiner = Examiner(model, loss_fn, screen, self._record, self._ranks, policy)
-        self._passes, self._referee = self._examiner.passes, self._examiner.referee
+        self._rules = StopRules(Path(exp_dir), policy or Policy())
+        self._totals = self._rules.totals
+        checks = BatchChecks(heads, tokenize, vocab_size, blank_id, self.output_frames)
+        self._step = GuardedStep(model, loss_fn, checks, self._rules)
+        self._scan = OomScan(self._step, optimizer)
         self._output_frames: OutputFrames | None = None
 
     def expect(self, split: str, durations: Iterable[float], left_out: Sequence[Fault] = ()) -> None:
@@ -74,37 +71,35 @@ class Guard:
         total = Amount()
         for seconds in durations:
             total.add(seconds)
-        if self._record.expect(split, total, left_out):
-            self._referee.check_budget(split)
+        self._rules.expect(split, total, left_out, version="")
 
     def output_frames(self, frames: int) -> int:
         """How many frames the encoder makes of so many, as measured on the model."""
         if self._encoder and not self._output_frames:
-            self._output_frames = OutputFrames(self._model, self._encoder, self._examiner.feature_dim)
+            self._output_frames = OutputFrames(self._model, self._encoder, self._step.checks.feature_dim)
         return self._output_frames(frames) if self._output_frames else frames
 
     def fits(self, batch: Batch, spare_bytes: int = 0) -> bool:
         """Whether a step on the batch, optimizer state included, leaves so much memory free. Changes nothing."""
-        return memory.fits(self._passes, self._optimizer, batch, spare_bytes)
+        return self._scan.fits(batch, spare_bytes)
 
     def scan(self, worst_batches: Iterable[Batch]) -> bool:
         """Try each batch, changing nothing. Those that do not fit, and their like, will be split beforehand."""
-        return self._examiner.scan(self._optimizer, worst_batches)
+        return self._scan.learn_splits(worst_batches)
 
     def step(self, batch: Batch | None) -> Result:
-        """Forward, backward and an optimizer step on what is sound. A rank without a batch passes None.
+        """Forward, backward and an optimizer step on what is valid. A rank without a batch passes None.
 
         Raises `TrainingStopped` on every rank when the run must end; the weights are then those before this step.
         """
-        self._record.counts.steps += 1
-        scale = self._scaler.scale(torch.ones((), device=device_of(self._model))) if self._scaler else 1.0
-        gradient = self._examiner.gradient(batch, scale)
+        self._totals.counts.steps += 1
+        gradient = self._step.backward(batch, current_scale(self._scaler, self._model))
         if gradient.overflowed:
-            self._referee.count_overflow(lower_the_scale(self._optimizer, self._scaler))
+            self._rules.count_overflow(lower_the_scale(self._optimizer, self._scaler))
         if gradient.used is None:
             return gradient.result
-        update(self._passes.parameters, self._optimizer, self._scaler, self._max_grad_norm)
-        self._record.counts.add_update(gradient.used)
+        update(self._step.passes.parameters, self._optimizer, self._scaler, self._max_grad_norm)
+        self._totals.counts.add_update(gradient.used)
         return replace(gradient.result, updated=True)
 
     def validate(self, dev_batches: Iterable[Batch | None]) -> Result:
@@ -113,23 +108,27 @@ class Guard:
         A bad utterance adds neither loss nor frames. If the model itself fails, the loss is infinite.
         """
         with in_mode(self._model, training=False):
-            return add_up(self._ranks.gather(self._examiner.evaluate(dev_batches)))
+            return add_up(self._rules.ranks.gather(self._step.evaluate(dev_batches)))
 
     def finish(self) -> str:
         """Make sure that the run trained a finite model within the budget, and return `summary()`."""
-        for split in list(self._record.rejected):
-            if split not in self._record.expected:
-                self._referee.check_budget(split, is_final=True)
-        self._examiner.check_model()
+        for split in sorted(self._totals.rejected.keys() - self._totals.expected.keys()):
+            self._rules.check_budget(split, is_final=True)
+        self._step.check_model()
         return self.summary()
 
     def summary(self) -> str:
         """What was trained on and what was not."""
-        return self._record.summary()
+        return self._totals.summary()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._record.state_dict() | {"too_big": [list(shape) for shape in self._passes.too_big]}
+        return self._totals.state_dict() | {"too_big": [list(shape) for shape in self._step.passes.too_big]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._record.load_state_dict(state)
-        self._passes.too_big = [(count, frames) for count, frames in state["too_big"]]
+        self._totals.load_state_dict(state)
+        self._step.passes.too_big = [(count, frames) for count, frames in state["too_big"]]
+
+
+def parts_of(guard: Guard) -> tuple[StopRules, OomScan]:
+    """For the recipe's own trainer, which shares with the plugin more than the public methods offer."""
+    return guard._rules, guard._scan

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from recipe_guard.common import batch as batches
 from recipe_guard.common.feasibility import usual_output_frames
+from recipe_guard.guards.batch_checks import BatchChecks
 from recipe_guard.guards.saved_batch import load_batch
-from recipe_guard.guards.screen import Screen
 
 _TEXT_SHOWN = 60
 
@@ -15,7 +15,7 @@ def describe_batch(path: Path) -> str:
     batch = load_batch(path)
     findings = batch.get("findings")
     if findings is None:  # icefall's: look for what can be seen without the model
-        findings = [vars(fault) for fault in Screen((), None, None, 0, usual_output_frames)(batch)[1]]
+        findings = [vars(fault) for fault in BatchChecks((), None, None, 0, usual_output_frames)(batch)[1]]
     codes = {finding["id"]: finding["code"] for finding in findings}
 
     supervisions, own = batch["supervisions"], defaultdict(list)

@@ -7,6 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from recipe_guard.runtime.devices import device_of
+
+
+def current_scale(scaler: Any, model: nn.Module) -> torch.Tensor | float:
+    """A tensor under fp16, which tells the guards that a gradient may overflow with nobody to blame."""
+    return scaler.scale(torch.ones((), device=device_of(model))) if scaler else 1.0
+
 
 def update(
     parameters: Sequence[nn.Parameter], optimizer: torch.optim.Optimizer, scaler: Any, max_grad_norm: float | None

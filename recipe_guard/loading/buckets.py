@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from lhotse.cut import PaddingCut
 from lhotse.dataset.sampling.dynamic_bucketing import DynamicBucketingSampler, FixedBucketBatchSizeConstraint
+from numpy.typing import ArrayLike, NDArray
 
 from recipe_guard.common.features import SAMPLE_RATE
 
@@ -30,6 +31,13 @@ class Buckets:
         ends = np.searchsorted(filled, filled[-1] * np.arange(1, count) / count)
         bounds = np.unique([*ordered[ends], ordered[-1]]).tolist()
         return cls(tuple(bounds), tuple(max(1, int(max_duration / bound)) for bound in bounds))
+
+    def bucket_of(self, seconds: ArrayLike) -> NDArray[np.intp]:
+        return np.searchsorted(self.bounds, np.asarray(seconds))
+
+    def count_batches(self, seconds: ArrayLike) -> int:
+        """In any order: only the last batch of a bucket is not full."""
+        return int(np.ceil(np.bincount(self.bucket_of(seconds), minlength=len(self.sizes)) / self.sizes).sum())
 
     def batches(self, rows: Sequence[int], seconds: Sequence[float], seed: str) -> list[list[int]]:
         """Every row once, in an order that depends on `seed` alone. `seconds` is indexed by row."""
@@ -60,7 +68,7 @@ def worst_batches(buckets: Buckets, seconds: Sequence[float], token_counts: Sequ
     That many copies of that transcript, at the bucket's longest, exceed any real batch of the bucket in padded
     frames, squared length, cuts and tokens at once. An empty bucket gives (0, 0).
     """
-    bucket_of, counts = np.searchsorted(buckets.bounds, seconds), np.asarray(token_counts)
+    bucket_of, counts = buckets.bucket_of(seconds), np.asarray(token_counts)
     members = [np.flatnonzero(bucket_of == bucket) for bucket in range(len(buckets.bounds))]
     return [
         (min(size, len(rows)), int(rows[counts[rows].argmax()])) if len(rows) else (0, 0)

@@ -42,7 +42,8 @@ class Plan:
             random.Random(self._seed).shuffle(spans)
         rows = np.concatenate([start + np.flatnonzero(wanted[start:end]) for start, end in spans])
         self._shares = np.array_split(rows, ranks * workers)
-        self._batch_counts = np.reshape([self._count_batches(share) for share in self._shares], (ranks, workers))
+        counts = [batching.buckets.count_batches(self._seconds[share]) for share in self._shares]
+        self._batch_counts = np.reshape(counts, (ranks, workers))
         self.steps = int(self._batch_counts.sum(axis=1).max())  # of the rank that has the most
 
     def share(self, rank: int, worker: int) -> Rows:
@@ -57,7 +58,7 @@ class Plan:
     def batches(self, rank: int, worker: int) -> Iterator[list[int]]:
         """Places in the share: they pass through the shuffle buffer, and wait in their bucket until it is full."""
         batching, generator = self._batching, random.Random(f"{self._seed}-{rank}-{worker}")
-        bucket_of = self._buckets_of(self.share(rank, worker))
+        bucket_of = batching.buckets.bucket_of(self._seconds[self.share(rank, worker)])
         filling: dict[int, list[int]] = {}
 
         def fill(places: Iterable[int]) -> Iterator[list[int]]:
@@ -88,13 +89,6 @@ class Plan:
         for rank, worker in itertools.product(range(self._ranks), range(self._workers)):
             batches = itertools.islice(self.batches(rank, worker), self.count_before(step, rank, worker))
             yield from (self.share(rank, worker)[batch] for batch in batches)
-
-    def _buckets_of(self, rows: Rows) -> Rows:
-        return np.searchsorted(self._batching.buckets.bounds, self._seconds[rows])
-
-    def _count_batches(self, rows: Rows) -> int:
-        sizes = self._batching.buckets.sizes
-        return int(np.ceil(np.bincount(self._buckets_of(rows), minlength=len(sizes)) / sizes).sum())
 
 
 def _displaced(buffer: list[int], arrivals: Iterable[int], generator: random.Random) -> Iterator[int]:

@@ -14,7 +14,7 @@ from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.runtime.devices import device_of
 
 # A model learns what most transcripts agree on first, and the wrong ones by heart later. So early epochs see what
-# the last may have memorised, and late ones clear the sound utterances that were only hard.
+# the last may have memorised, and late ones clear the valid utterances that were only hard.
 _SHARES_OF_TRAINING = (1 / 8, 1 / 4, 1 / 2, 1)
 
 

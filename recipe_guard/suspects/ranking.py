@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +23,11 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.decode.options import SearchOptions
 from recipe_guard.decode.recognizer import Recognizer
-from recipe_guard.guards.screen import Screen
+from recipe_guard.guards.batch_checks import BatchChecks
 from recipe_guard.losses.backend import transducer_loss_backend
 from recipe_guard.runtime.devices import device_of
-from recipe_guard.runtime.failures import is_out_of_memory, release_memory
+from recipe_guard.runtime.failures import is_out_of_memory
+from recipe_guard.runtime.halving import in_halves
 from recipe_guard.runtime.loader_workers import explain_worker_deaths
 from recipe_guard.suspects.listing import RANKING_FILE, Ranking, Suspect, earlier_ranking, write_ranking
 from recipe_guard.suspects.misfit import choose_epochs, misfit
@@ -56,8 +58,8 @@ def rank_suspects(data: DataDir, exp_dir: Path, top: int | None, options: Search
 
     names = [path.name for path in chosen.values()]
     log.info(f"Ranking the training transcripts under {', '.join(names)}.")
-    panel, table = _Panel(data, exp_dir, list(chosen), options), CutTable.read(data.cuts("train"))
-    ranking = _rank(panel, table, _rejections(data), top)
+    models, table = _EpochModels(data, exp_dir, list(chosen), options), CutTable.read(data.cuts("train"))
+    ranking = _rank(models, table, _rejections(data), top)
     ranking = replace(ranking, checkpoints=names, fingerprint=fingerprint)
     return write_ranking(exp_dir, ranking, Limits.load(data.limits).excluded)
 
@@ -68,9 +70,9 @@ def _rejections(data: DataDir) -> dict[str, str]:
     return {row.id: "excluded" if row.requested else row.code for row in rows}
 
 
-def _rank(panel: "_Panel", table: CutTable, rejections: dict[str, str], top: int | None) -> Ranking:
+def _rank(models: "_EpochModels", table: CutTable, rejections: dict[str, str], top: int | None) -> Ranking:
     rows = {name: row for row, name in enumerate(table.ids) if rejections.get(name, "") in ("", *_REJECTED_FOR_TEXT)}
-    misfits = panel.misfits(table, list(rows.values()))
+    misfits = models.misfits(table, list(rows.values()))
     if unranked := [name for name in rows if name not in misfits]:
         log.warning(f"Not ranked, as unreadable or malformed: {plural(len(unranked), 'utterance')}: {some(unranked)}.")
     values = np.array(list(misfits.values()))
@@ -81,7 +83,7 @@ def _rank(panel: "_Panel", table: CutTable, rejections: dict[str, str], top: int
     standing_out = int((values > threshold).sum())
 
     worst = sorted(misfits, key=lambda name: (-misfits[name], name))[: top or _usual_count(len(misfits), standing_out)]
-    heard = panel.hear(table, [rows[name] for name in worst])
+    heard = models.hear(table, [rows[name] for name in worst])
 
     def suspect(name: str) -> Suspect:
         source, text = table.source(rows[name]), table.texts[rows[name]] or ""
@@ -95,20 +97,20 @@ def _usual_count(ranked: int, standing_out: int) -> int:
     return max(math.ceil(usual), standing_out)
 
 
-class _Panel:
+class _EpochModels:
     """The model as it was at several epochs."""
 
     def __init__(self, data: DataDir, exp_dir: Path, epochs: list[int], options: SearchOptions) -> None:
         self._options = options
-        self._members = [Recognizer(exp_dir, data.bpe_model, epoch, 1, options) for epoch in epochs]
-        for member in self._members:
-            member.move_to_device()
+        self._recognizers = [Recognizer(exp_dir, data.bpe_model, epoch, 1, options) for epoch in epochs]
+        for recognizer in self._recognizers:
+            recognizer.move_to_device()
         # After a long run, the last may have learnt to recite the wrong text.
-        self._listener = self._members[-2 if len(epochs) > 3 else -1]
-        self._tokenizer, heads = self._listener.tokenizer, self._listener.model.settings.heads
-        self._device = device_of(self._listener.model)
+        self._transcriber = self._recognizers[-2 if len(epochs) > 3 else -1]
+        self._tokenizer, heads = self._transcriber.tokenizer, self._transcriber.model.settings.heads
+        self._device = device_of(self._transcriber.model)
         self._backend = None if "ctc" in heads else transducer_loss_backend(options.backend, self._device.type)
-        self._screen = Screen(heads, self._tokenizer.encode, len(self._tokenizer), BLANK_ID, usual_output_frames)
+        self._checks = BatchChecks(heads, self._tokenizer.encode, len(self._tokenizer), BLANK_ID, usual_output_frames)
 
     def misfits(self, table: CutTable, rows: list[int]) -> dict[str, float]:
         """By id, the mean over the epochs. It is infinite where the text has no alignment to the audio."""
@@ -121,7 +123,7 @@ class _Panel:
         for batch in self._read(table, rows, workers=0):
             features = [matrix[:end] for matrix, end in zip(batch["inputs"], batches.ends(batch), strict=True)]
             with suppress(RecipeError):  # features that are not finite, behind a text that has no alignment
-                found = self._listener.recognize(features, method)
+                found = self._transcriber.recognize(features, method)
                 heard |= {name: hypothesis.text for name, hypothesis in zip(batch["cut_ids"], found, strict=True)}
         return heard
 
@@ -129,18 +131,16 @@ class _Panel:
         return (batch for batch in read_batches(table, rows, self._options.batch_seconds, workers) if "inputs" in batch)
 
     def _each_misfit(self, loaded: Iterator[Batch]) -> Iterator[tuple[str, float]]:
-        for sound, faults in map(self._screen, loaded):
+        for valid, faults in map(self._checks, loaded):
             yield from ((fault.id, math.inf) for fault in faults if fault.code == "infeasible")
-            yield from (pair for pair in (self._of_batch(sound) if sound else ()) if math.isfinite(pair[1]))
+            if valid:
+                for _, found in in_halves(partial(self._of_rows, valid), range(batches.size(valid)), is_out_of_memory):
+                    if not isinstance(found, Exception):
+                        yield from (pair for pair in found if math.isfinite(pair[1]))
 
-    def _of_batch(self, batch: Batch) -> list[tuple[str, float]]:
+    def _of_rows(self, batch: Batch, rows: Sequence[int]) -> list[tuple[str, float]]:
+        batch = batches.select(batch, rows)
         supervisions = batch["supervisions"]
         inputs = (batch["inputs"], supervisions["num_frames"], self._tokenizer.encode(supervisions["text"]))
-        try:
-            by_epoch = torch.stack([misfit(member.model, *inputs, self._backend) for member in self._members])
-            return list(zip(batch["cut_ids"], by_epoch.mean(0).tolist(), strict=True))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        release_memory()
-        return [pair for half in batches.halves(batch) for pair in self._of_batch(half)] if len(inputs[2]) > 1 else []
+        by_epoch = torch.stack([misfit(recognizer.model, *inputs, self._backend) for recognizer in self._recognizers])
+        return list(zip(batch["cut_ids"], by_epoch.mean(0).tolist(), strict=True))

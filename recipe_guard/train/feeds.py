@@ -1,6 +1,6 @@
 """Where the training batches come from: manifests, whose cuts can be loaded in any order, or Shar shards."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -13,10 +13,10 @@ from recipe_guard.common.files import Json, digest
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
+from recipe_guard.guards.cut_filter import CutFilter
 from recipe_guard.loading.buckets import Buckets
 from recipe_guard.loading.loader import Augmentation, load_batches, sample_features
 from recipe_guard.runtime.ranks import Ranks
-from recipe_guard.train.corpus import Gate, Split
 
 
 @dataclass
@@ -35,11 +35,19 @@ class Loading:
     seed: int
 
 
+@dataclass(frozen=True)
+class UsedCuts:
+    rows: Sequence[int]
+    seconds: Sequence[float]  # of those rows
+    token_counts: Sequence[int]  # of those rows
+    text_of: Callable[[int], str | None]  # a row
+
+
 class Feed(Protocol):
-    seconds: float  # of all its cuts, admitted or not
+    seconds: float  # of all its cuts, used or not
     readers: int  # how many fill their buckets apart from each other
 
-    def admit(self, gate: Gate) -> Split:
+    def select(self, cut_filter: CutFilter) -> UsedCuts:
         """Choose the cuts to use. The other methods come after this one."""
 
     def fingerprint(self) -> str:
@@ -72,24 +80,24 @@ class ManifestFeed:
             raise UsageError(f"{data.root} was prepared to train from your shards where they lie. Pass --shar true.")
         return cls(table, loading)
 
-    def admit(self, gate: Gate) -> Split:
+    def select(self, cut_filter: CutFilter) -> UsedCuts:
         table, rows, token_counts = self._table, [], []
         for row, name in enumerate(table.ids):
-            count = gate.count_tokens(name, table.seconds[row], table.texts[row], partial(table.source, row))
+            count = cut_filter.count_tokens(name, table.seconds[row], table.texts[row], partial(table.source, row))
             if count is not None:
                 rows.append(row)
                 token_counts.append(count)
-        self.split = gate.close(Split(table, rows, [table.seconds[row] for row in rows], token_counts))
-        return self.split
+        self.used = UsedCuts(rows, [table.seconds[row] for row in rows], token_counts, table.texts.__getitem__)
+        return self.used
 
     def fingerprint(self) -> str:
-        return digest([self._table.ids[row] for row in self.split.rows], self.split.seconds)
+        return digest([self._table.ids[row] for row in self.used.rows], self.used.seconds)
 
     def sample_features(self, count: int) -> list[torch.Tensor]:
         return sample_features(self._table, count)
 
     def count_batches(self, buckets: Buckets) -> int:
-        return len(self._plan(buckets, ""))
+        return buckets.count_batches(self.used.seconds)
 
     def rest_of_epoch(
         self, buckets: Buckets, position: Position, augmentation: Augmentation | None
@@ -105,7 +113,7 @@ class ManifestFeed:
         return self._load(self._plan(buckets, ""), None)
 
     def _plan(self, buckets: Buckets, seed: str) -> list[list[int]]:
-        return buckets.batches(self.split.rows, self._table.seconds, seed)
+        return buckets.batches(self.used.rows, self._table.seconds, seed)
 
     def _load(self, plan: Sequence[list[int]], augmentation: Augmentation | None) -> Iterable[Batch | None]:
         """This rank's share. Where the batches do not go round, it gets None rather than a duplicate."""

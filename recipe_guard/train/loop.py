@@ -122,7 +122,7 @@ class Loop:
         run, dev = self._run, self._run.dev
         if dev:
             seconds = min(bound * size for bound, size in zip(run.buckets.bounds, run.buckets.sizes, strict=True))
-            buckets = Buckets.for_corpus(dev.split.seconds, seconds, self._options.num_buckets)
+            buckets = Buckets.for_corpus(dev.used.seconds, seconds, self._options.num_buckets)
             run.objective.warmth = 1.0
             total = run.stepper.validate(dev.unaugmented(buckets))
             self._monitor.show_validation(place, run.position.step, total)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.feasibility import BLANK_ID
+from recipe_guard.guards.batch_checks import BatchChecks
 from recipe_guard.guards.blame import run_and_blame
+from recipe_guard.guards.forward_backward import ForwardBackward
 from recipe_guard.guards.lengths import OutputFrames
-from recipe_guard.guards.passes import Passes
 from recipe_guard.guards.saved_batch import load_batch
-from recipe_guard.guards.screen import Screen
 from recipe_guard.models import checkpoints
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.tokenizer import Tokenizer
@@ -37,14 +37,14 @@ def replay_batch(path: Path, exp_dir: Path, backend: str) -> list[str]:
     with own_device() as device:
         model.to(device)
         output_frames = OutputFrames(model, model.encoder, settings.feature_dim)
-        sound, faults = Screen(settings.heads, tokenizer.encode, len(tokenizer), BLANK_ID, output_frames)(batch)
+        valid, faults = BatchChecks(settings.heads, tokenizer.encode, len(tokenizer), BLANK_ID, output_frames)(batch)
         findings = [f"{fault} [{fault.code}]" for fault in faults]
-        if sound is not None:
+        if valid is not None:
             objective = Objective(model, settings.heads, tokenizer, backend, precision)
-            objective.usual_frames = float(sound["supervisions"]["num_frames"].sum())  # keeps fp16 in range
-            passes = Passes(model, objective)
+            objective.usual_frames = float(valid["supervisions"]["num_frames"].sum())  # keeps fp16 in range
+            passes = ForwardBackward(model, objective)
             passes.begin_step()
-            outcome = run_and_blame(passes, sound, 1.0)
+            outcome = run_and_blame(passes, valid, 1.0)
             findings += [f"{fault} [{fault.code}]" for fault in outcome.faults]
             if outcome.model_fault:
                 findings.append(f"No utterance is to blame, so the model is. {outcome.model_fault}.")

@@ -14,9 +14,13 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.feasibility import SUBSAMPLING
 from recipe_guard.common.features import FRAME_SECONDS
 from recipe_guard.common.files import digest, file_digest
+from recipe_guard.common.history import History
+from recipe_guard.common.limits import Limits
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
-from recipe_guard.guards.guard import Guard
+from recipe_guard.data.rejections import lasting_rejections
+from recipe_guard.guards.cut_filter import CutFilter
+from recipe_guard.guards.guard import Guard, parts_of
 from recipe_guard.loading.buckets import Buckets
 from recipe_guard.models import checkpoints
 from recipe_guard.models.asr_model import AsrModel
@@ -28,9 +32,8 @@ from recipe_guard.runtime.launch import require_same
 from recipe_guard.runtime.random_streams import seed_everything
 from recipe_guard.runtime.ranks import Ranks
 from recipe_guard.train import saving, sizing
-from recipe_guard.train.batch_sizes import MemoryScan
-from recipe_guard.train.corpus import Gate
-from recipe_guard.train.feeds import Feed, Loading, ManifestFeed, Position
+from recipe_guard.train.batch_sizes import largest_on_every_rank, worst_of_each_bucket
+from recipe_guard.train.feeds import Feed, Loading, ManifestFeed, Position, UsedCuts
 from recipe_guard.train.objective import Objective
 from recipe_guard.train.options import TrainOptions
 from recipe_guard.train.shar_feed import SharFeed
@@ -73,13 +76,20 @@ class Run:
         self.position = Position()
         stored = self._restore(*resumed) if resumed else None
 
-        self.train = self.feed.admit(Gate("train", data, self.tokenizer, options.heads, self.guard))
+        self.train = self._select("train", self.feed, data)
         if not resumed and (samples := self.feed.sample_features(_CUTS_TO_CENTER_ON)):
             self.model.encoder.center_on(samples)
         self.dev = ManifestFeed(CutTable.read(data.cuts("dev")), loading) if data.cuts("dev").exists() else None
         if self.dev:
-            self.dev.admit(Gate("dev", data, self.tokenizer, options.heads, self.guard))
+            self._select("dev", self.dev, data)
         self._plan(hours, stored)
+
+    def _select(self, split: str, feed: Feed, data: DataDir) -> UsedCuts:
+        limits, rejections = Limits.load(data.prepared(data.limits)), lasting_rejections(data, split)
+        cut_filter = CutFilter(limits, self.tokenizer, self.options.heads, self.guard.output_frames, rejections)
+        used = feed.select(cut_filter)
+        cut_filter.account_for(split, Amount(len(used.rows), sum(used.seconds)), self._rules, digest(self._manifests))
+        return used
 
     def _choose_model(self, hours: float, resumed: tuple[Path, Checkpoint] | None) -> tuple[str, ModelSettings]:
         options = self.options
@@ -124,6 +134,7 @@ class Run:
             max_grad_norm=_MAX_GRAD_NORM,
             policy=options.policy,
         )
+        self._rules, self._oom_scan = parts_of(self.guard)
         self.stepper: Guard | Unguarded = self.guard
         if not options.guards:
             log.warning("The guards are off.")
@@ -136,8 +147,10 @@ class Run:
         self.optimizer.load_state_dict({"state": checkpoint["optimizer"]["state"], "param_groups": groups})
         if self.scaler and checkpoint["grad_scaler"]:
             self.scaler.load_state_dict(checkpoint["grad_scaler"])
-        data_changed = checkpoint["plan"]["manifests"] != self._manifests  # its rejections are then out of date
-        self.guard.load_state_dict(checkpoint["guard"] | ({"rejected": {}} if data_changed else {}))
+        state = checkpoint["guard"]
+        if "versions" not in state and checkpoint["plan"]["manifests"] != self._manifests:
+            state = state | {"rejected": {}}  # the guard cannot tell by itself that they are out of date
+        self.guard.load_state_dict(state)
         self.position = Position(**checkpoint["sampler"], step=checkpoint["batch_idx_train"])
         log.info(f"Resuming from {path}, at batch {self.position.batches_done} of epoch {self.position.epoch}.")
         return dict(checkpoint["plan"]) | {"schedule": checkpoint["scheduler"]}
@@ -149,8 +162,7 @@ class Run:
         self._batching = digest(self.feed.fingerprint(), options.max_duration, options.num_buckets, options.seed)
         require_same(self.ranks, "cuts, batching or workers", (self._batching, self.feed.readers))
         if stored and stored["batching"] == self._batching:
-            self.buckets = Buckets(tuple(stored["bounds"]), tuple(stored["sizes"]))
-            self._memory_scan().check(self.buckets)
+            self.buckets = self._scanned(Buckets(tuple(stored["bounds"]), tuple(stored["sizes"])), shrink=False)
         else:
             self.buckets = self._choose_buckets()
             if stored and self.position.batches_done:
@@ -186,13 +198,19 @@ class Run:
         options, seconds = self.options, self.train.seconds
         most = sizing.largest_batch_seconds(sum(seconds), self.ranks.world_size, self.device.type)
         buckets = Buckets.for_corpus(seconds, options.max_duration or most, options.num_buckets, self.feed.readers)
-        if options.max_duration is None:
-            return self._memory_scan().shrink_to_fit(buckets)
-        self._memory_scan().check(buckets)
-        return buckets
+        return self._scanned(buckets, shrink=options.max_duration is None)
 
-    def _memory_scan(self) -> MemoryScan:
-        return MemoryScan(self.guard, self.ranks, self.train, self._headroom_bytes, self.options.exp_dir)
+    def _scanned(self, buckets: Buckets, shrink: bool) -> Buckets:
+        """With `shrink`, the largest sizes, up to those given, that leave the headroom free on every rank."""
+        worst = worst_of_each_bucket(buckets, self.train)
+        if shrink:
+            results = largest_on_every_rank(self._oom_scan, worst, self._headroom_bytes, self.ranks)
+            buckets = Buckets(buckets.bounds, tuple(result.fitting or 1 for result in results))
+        else:
+            results = self._oom_scan.check(worst, self._headroom_bytes, self.options.max_duration or math.inf)
+        if self.ranks.rank == 0:
+            History(self.options.exp_dir).scanned(results, chosen=shrink)
+        return buckets
 
     def save(self, name: str, together: bool = True) -> Path:
         """Rank 0 writes. If that fails, every rank stops, unless they are no longer `together`."""

@@ -1,15 +1,13 @@
 """Writing checkpoints: atomic, never non-finite, and tied to their tokenizer and features."""
 
-import errno
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from recipe_guard.common.errors import TrainingStopped
 from recipe_guard.common.features import FEATURE_SETTINGS
-from recipe_guard.common.files import FORMAT_VERSION, atomic, digest, write_bytes, write_json
-from recipe_guard.common.finite import non_finite_names
+from recipe_guard.common.files import FORMAT_VERSION, digest, write_bytes, write_json
+from recipe_guard.guards.finite_checkpoint import require_finite, save_whole
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.checkpoints import RUN_FILE, Checkpoint
 from recipe_guard.models.settings import ModelSettings
@@ -23,19 +21,13 @@ def write_run(exp_dir: Path, settings: ModelSettings, tokenizer: Tokenizer, seed
 
 
 def save(path: Path, model: AsrModel, tokenizer: Tokenizer, training_state: Checkpoint) -> None:
-    weights = model.state_dict()
-    if names := non_finite_names(weights) + non_finite_names({"the optimizer": training_state["optimizer"]}):
-        raise TrainingStopped(
-            f"The model diverged: {names[0]} is not finite, so {path.name} was not saved. Lower --base-lr."
-        )
-    identity = {
+    checkpoint = {
+        "model": model.state_dict(),
+        **training_state,
         "format_version": FORMAT_VERSION,
         "model_settings": asdict(model.settings),
         "tokenizer_fingerprint": tokenizer.fingerprint,
         "features_fingerprint": digest(FEATURE_SETTINGS),
     }
-    with atomic(path) as scratch:
-        try:
-            torch.save({"model": weights, **training_state, **identity}, scratch)
-        except RuntimeError as error:  # how torch reports a failed write
-            raise OSError(errno.ENOSPC, "could not write the checkpoint; the disk may be full", str(path)) from error
+    require_finite(checkpoint, path)
+    save_whole(checkpoint, path, torch.save)

@@ -19,13 +19,13 @@ from recipe_guard.data.shar.catalog import Catalog
 from recipe_guard.data.shar.index import Index
 from recipe_guard.data.shar.shards import Damage, Shard
 from recipe_guard.data.shar.survey import read_manifest
+from recipe_guard.guards.cut_filter import CutFilter
 from recipe_guard.loading.buckets import Buckets
 from recipe_guard.loading.loader import Augmentation, NamedCut, features_from_shard, load_batch
 from recipe_guard.loading.shar_loader import SharLoader
 from recipe_guard.loading.shar_plan import Batching, Plan
 from recipe_guard.runtime.loader_workers import worker_options
-from recipe_guard.train.corpus import Gate, Split
-from recipe_guard.train.feeds import Loading, Position
+from recipe_guard.train.feeds import Loading, Position, UsedCuts
 
 _SHARDS_TO_SAMPLE = 10
 
@@ -38,7 +38,7 @@ class SharFeed:
         self._loader: SharLoader | None = None
         self._augmentation: Augmentation | None = None
 
-    def admit(self, gate: Gate) -> Split:
+    def select(self, cut_filter: CutFilter) -> UsedCuts:
         shards = [entry.shard(self._folder) for entry in self._index.shards]
         entries = {shard.cuts: entry for shard, entry in zip(shards, self._index.shards, strict=True)}
         token_counts = array("i")
@@ -50,16 +50,15 @@ class SharFeed:
             ours = set(range(entry.count)).difference(entry.skipped)
             for index, cut in enumerate(cuts):
                 facts = _name_of(cut), cut["duration"], text_of(cut), partial(source_of, cut)
-                counts.append(gate.count_tokens(*facts) if index in ours else None)
+                counts.append(cut_filter.count_tokens(*facts) if index in ours else None)
             token_counts.extend(count or 0 for count in counts)
             return [count is not None for count in counts]
 
         self._catalog = catalog = Catalog(shards, choose, _name_of)
-        gate.lose(catalog.lost, were_seen=True)
-        gate.lose([*catalog.unlisted, *self._nameless(catalog), *self._index.unwritten], were_seen=False)
+        cut_filter.leave_out(*catalog.lost, *catalog.unlisted, *self._nameless(catalog), *self._index.unwritten)
         rows = np.flatnonzero(catalog.usable)
         columns = array("q", rows), array("d", catalog.seconds[rows]), array("i", np.asarray(token_counts)[rows])
-        return gate.close(Split(_Transcripts(catalog), *columns))
+        return UsedCuts(*columns, lambda row: text_of(catalog.listed(row)))
 
     def _nameless(self, catalog: Catalog) -> Iterator[Fault]:
         """The cuts of shards whose files all break off. Only the index knows that there were any."""
@@ -113,16 +112,6 @@ class SharFeed:
         named = [_named(cut) for cut in cuts]
         augment = self._augmentation and self._augmentation.seeded_for(number, [cut.id for cut in named])
         return load_batch(named, augment, self._loading.guarded, features_from_shard)
-
-
-class _Transcripts:
-    """Reads a manifest for each lookup. The OOM scan makes one for each bucket."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog, self.texts = catalog, self
-
-    def __getitem__(self, row: int) -> str | None:
-        return text_of(self._catalog.listed(row))
 
 
 def _name_of(cut: Json) -> str:

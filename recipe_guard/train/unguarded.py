@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from recipe_guard.common.batch import Batch
+from recipe_guard.guards.forward_backward import ForwardBackward, LossFunction
 from recipe_guard.guards.model_state import in_mode
-from recipe_guard.guards.passes import LossFunction, Passes
 from recipe_guard.guards.results import Result, add_up
-from recipe_guard.guards.update import update
+from recipe_guard.guards.update import current_scale, update
 from recipe_guard.runtime.ranks import Ranks
 
 
@@ -24,13 +24,13 @@ class Unguarded:
         max_grad_norm: float,
         ranks: Ranks,
     ) -> None:
-        self._passes, self._optimizer, self._ranks = Passes(model, loss_fn), optimizer, ranks
+        self._passes, self._optimizer, self._ranks = ForwardBackward(model, loss_fn), optimizer, ranks
         self._scaler, self._max_grad_norm = scaler, max_grad_norm
 
     def step(self, batch: Batch | None) -> Result:
         parameters = self._passes.parameters
         self._optimizer.zero_grad(set_to_none=True)
-        result = self._run(batch, self._scaler.scale(parameters[0].new_ones(())) if self._scaler else 1.0)
+        result = self._run(batch, current_scale(self._scaler, self._passes.model))
         self._ranks.average_gradients(parameters)
         update(parameters, self._optimizer, self._scaler, self._max_grad_norm)
         return result

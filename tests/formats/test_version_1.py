@@ -9,7 +9,7 @@ from commands import run
 
 from recipe_guard import Policy
 from recipe_guard.common.history import read_history
-from recipe_guard.plugin.train.books import Books
+from recipe_guard.plugin.train.run_state import Books
 
 
 @pytest.fixture

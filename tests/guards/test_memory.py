@@ -7,7 +7,7 @@ from commands import Process
 from toy import MB, Model, cap_memory, make_batch, make_guard, plain_steps
 
 from recipe_guard.common.batch import select
-from recipe_guard.guards.memory import largest_that_fits
+from recipe_guard.guards.oom_scan import largest_that_fits
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

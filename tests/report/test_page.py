@@ -14,7 +14,7 @@ from pages import report
 from recipe_guard.common.faults import Fault
 from recipe_guard.common.history import History
 from recipe_guard.data.ledger import Row, write_ledger
-from recipe_guard.guards.record import Record
+from recipe_guard.guards.event_log import EventLog
 
 MARKUP = '<script>alert("x")</script><img/src=x>`<b>`{{7*7}}&amp;'
 
@@ -25,10 +25,10 @@ def content(url):
 
 def save_batch(exp, name, features, text="GO", step=1):
     supervisions = {"text": [text], "num_frames": torch.tensor([len(features)])}
-    record = Record(exp / "guard", 0, 1 << 30)
-    record.counts.steps = step
+    record = EventLog(exp / "guard", 0, 1 << 30)
+    record.totals.counts.steps = step
     batch = {"inputs": features[None], "supervisions": supervisions, "cut_ids": [name]}
-    record.report("train", [Fault(name, "non_finite_loss", f"says {text}", 1.0, f"{name}:1")], "rejected", batch)
+    record.write_faults("train", [Fault(name, "non_finite_loss", f"says {text}", 1.0, f"{name}:1")], "rejected", batch)
 
 
 def test_saved_batches_show_their_guilty_features_and_audio(data, tmp_path):

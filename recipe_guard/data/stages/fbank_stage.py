@@ -21,6 +21,7 @@ from recipe_guard.common.faults import Unusable, Verdict, rejected
 from recipe_guard.common.features import FEATURE_SETTINGS, FRAME_SECONDS, SAMPLE_RATE, num_frames
 from recipe_guard.common.files import Json, atomic, digest, numbered_lines, read_jsonl, write_jsonl
 from recipe_guard.common.journal import Journal
+from recipe_guard.common.speeds import PERTURBED_SPEEDS, speed_suffix
 from recipe_guard.data.foreign_cuts import (
     files_behind,
     has_our_features,
@@ -29,7 +30,7 @@ from recipe_guard.data.foreign_cuts import (
     parts,
     require_finite,
 )
-from recipe_guard.data.layout import PERTURBED_SPEEDS, DataDir, speed_suffix
+from recipe_guard.data.layout import DataDir
 from recipe_guard.data.shar.shards import Damage
 from recipe_guard.data.sources.shar import Origin, is_as_in_its_shard
 from recipe_guard.data.stages.ownership import claim

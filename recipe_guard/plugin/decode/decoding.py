@@ -10,36 +10,36 @@ from torch import nn
 
 from recipe_guard.common.console import plural, some
 from recipe_guard.common.errors import RecipeError
-from recipe_guard.plugin.decode.check_off import CheckOff
 from recipe_guard.plugin.decode.decode_batches import DecodeBatches, with_usable_audio
-from recipe_guard.plugin.decode.held_out import HeldOut, HeldOutSets
+from recipe_guard.plugin.decode.results import ScriptResults
+from recipe_guard.plugin.decode.test_sets import ScriptTestSets
 from recipe_guard.plugin.decode.topology import guard_topology
 from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script import manifests
 from recipe_guard.plugin.script.checklist import Checklist
+from recipe_guard.plugin.script.loaders import guard_dataset, intercept_loaders, refuse_concatenation
 from recipe_guard.plugin.script.patching import Arguments, Script
 from recipe_guard.plugin.script.recipe_model import measure_subsampling
-from recipe_guard.plugin.train.loaders import guard_dataset, intercept_loaders, refuse_concatenation
+from recipe_guard.scoring.coverage import Coverage
 
 log = logging.getLogger(__name__)
 
 _SHORTEST_IF_UNKNOWN = 16  # frames: enough for 8x subsampling
-_FAILURES_SHOWN = 10
 
 
 class Decoding:
     def __init__(self, script: Script, options: ExecOptions, checklist: Checklist) -> None:
         self._params: dict[str, Any] = {}
-        self._of_loader: dict[int, HeldOut | None] = {}
-        self._current: HeldOut | None = None
+        self._of_loader: dict[int, Coverage | None] = {}
+        self._current: Coverage | None = None
         self._its_name = ""  # the script's, for that set
         self._batches: DecodeBatches | None = None
-        self._check_off = CheckOff(script.get("post_processing"), options.allow_missing)
+        self._results = ScriptResults(script.get("post_processing"), options.allow_missing)
         self._sets_scored = 0
         self._loads_audio = "load_audio" in inspect.unwrap(script.get("decode_dataset")).__code__.co_names
 
         own = {"dev": options.dev_cuts, "test": (options.test_cuts,) if options.test_cuts else ()}
-        self._sets = HeldOutSets(path for paths in own.values() for path in paths)
+        self._sets = ScriptTestSets(path for paths in own.values() for path in paths)
         has_cuts = manifests.intercept(script, {"train": ()} | own if any(own.values()) else {}, self._sets.read)
         manifests.allow_few_cuts()
         intercept_loaders(script, self._build_loader)
@@ -64,8 +64,8 @@ class Decoding:
     def finish(self) -> None:
         if not self._sets_scored:
             raise RecipeError("The script decoded no test set.")
-        if self._check_off.complaints:
-            raise RecipeError(" ".join(dict.fromkeys(self._check_off.complaints)))
+        if self._results.complaints:
+            raise RecipeError(" ".join(dict.fromkeys(self._results.complaints)))
 
     def _keep_params(self, get_params: Callable[..., Any], arguments: Arguments) -> Any:
         self._params = get_params(**arguments)
@@ -105,9 +105,7 @@ class Decoding:
             log.info(f"Padded {plural(len(self._batches.padded), 'short clip')}: {some(self._batches.padded)}.")
         results = returned[0] if isinstance(returned, tuple) else returned
         order = self._batches.order if self._batches else []
-        self._check_off.score(self._current, results, order, self._params, seconds)
-        for name, reason in list(self._current.why_missing.items())[:_FAILURES_SHOWN]:
-            log.warning(f"{self._current.name}: {name} was not decoded: {reason}")
+        self._results.score(self._current, results, order, self._params, seconds)
         self._sets_scored += 1
         return returned
 
@@ -119,7 +117,8 @@ class Decoding:
     def _save(self, save: Callable[..., Any], arguments: Arguments) -> Any:
         if not self._current:
             return None
-        if self._current.is_own and (name := arguments.get("test_set_name")):
+        is_own = not self._sets.own_names.isdisjoint([self._current.name, *self._current.name.split("+")])
+        if is_own and (name := arguments.get("test_set_name")):
             self._its_name = self._its_name or name  # later ones, if they differ, are of parts: test-zh, test-en
             arguments = arguments | {"test_set_name": name.replace(self._its_name, self._current.name, 1)}
         return save(**arguments)

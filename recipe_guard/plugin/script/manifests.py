@@ -57,7 +57,7 @@ class Manifest:
         except (*MALFORMED, EOFError, OSError) as error:
             raise RecipeError(
                 f"{path}:{number} is not a valid cut ({first_line(error)}). "
-                "`recipe-guard check --fix` writes the sound cuts to a new file."
+                "`recipe-guard check --fix` writes the valid cuts to a new file."
             ) from None
 
 

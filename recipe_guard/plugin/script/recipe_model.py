@@ -51,7 +51,7 @@ class LossSource:
         return [head for head, is_there in has.items() if is_there]
 
     def _find_tokenizing(self) -> tuple[str, str] | None:
-        """Only where the transcripts go to the tokenizer as they are. A guess could reject sound utterances."""
+        """Only where the transcripts go to the tokenizer as they are. A guess could reject valid utterances."""
         for node in self._nodes:
             is_assignment = isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "texts"
             if is_assignment and ast.unparse(node.value) not in _UNCHANGED_TEXTS:  # type: ignore[attr-defined]

@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 from lhotse import CutSet
-from lhotse.dataset import IterableDatasetWrapper
 from lhotse.dataset.sampling.base import CutSampler
 from lhotse.lazy import LazyRepeater
 
 from recipe_guard.common.budget import Amount
+from recipe_guard.plugin.script.loaders import holder_of
 from recipe_guard.runtime.random_streams import same_random_streams
 
 _LINKS = ("cuts", "data_source", "_orig_items", "iterator", "iterators")  # lhotse's names for what a thing reads from
 
 
 @dataclass
-class Rehearsal:
+class SamplerDryRun:
     # Of a loader made for the purpose, so that using them leaves the real one's random state alone.
     dataset: Any
     sampler: Any
@@ -29,14 +29,14 @@ class Rehearsal:
     worst: list[Any] = field(default_factory=list)  # CutSets
 
 
-def rehearse(build_loader: Callable[[], Any]) -> Rehearsal | None:
+def dry_run_sampler(build_loader: Callable[[], Any]) -> SamplerDryRun | None:
     """None if the loader has no lhotse sampler."""
     with same_random_streams(torch.device("cpu")), _quietly():
         loader = build_loader()
         holder = holder_of(loader)
         if not isinstance(sampler := holder.sampler, CutSampler):
             return None
-        rehearsal, last_id = Rehearsal(holder.dataset, sampler), None
+        dry_run, last_id = SamplerDryRun(holder.dataset, sampler), None
 
         offered = Amount()
 
@@ -50,19 +50,14 @@ def rehearse(build_loader: Callable[[], Any]) -> Rehearsal | None:
         worst: dict[int, tuple[tuple[float, ...], Any]] = {}
         with _once_through(sampler):
             for cuts in sampler.filter(count):
-                rehearsal.batches += 1
-                rehearsal.batched += len(cuts)
+                dry_run.batches += 1
+                dry_run.batched += len(cuts)
                 for measure, size in enumerate(_sizes(cuts)):
                     if measure not in worst or size > worst[measure][0]:
                         worst[measure] = size, cuts
-    rehearsal.offered = replace(offered)  # a copy, which a further pass leaves alone
-    rehearsal.worst = list({id(cuts): cuts for _, cuts in worst.values()}.values())
-    return rehearsal
-
-
-def holder_of(loader: Any) -> Any:
-    """The object that has the lhotse `dataset` and `sampler`."""
-    return loader.dataset if isinstance(loader.dataset, IterableDatasetWrapper) else loader
+    dry_run.offered = replace(offered)  # a copy, which a further pass leaves alone
+    dry_run.worst = list({id(cuts): cuts for _, cuts in worst.values()}.values())
+    return dry_run
 
 
 def _sizes(cuts: Any) -> list[tuple[float, ...]]:

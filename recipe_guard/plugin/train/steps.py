@@ -1,26 +1,29 @@
-"""A script's `compute_loss` under the guards, and its optimizer held back when a step has nothing sound."""
+"""A script's `compute_loss` under the guards, and its optimizer held back when a step has nothing valid."""
 
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from recipe_guard.common import batch as batches
 from recipe_guard.common.batch import Batch
 from recipe_guard.common.budget import Amount
-from recipe_guard.guards.examiner import Examiner
+from recipe_guard.common.features import FRAME_SECONDS
+from recipe_guard.guards.batch_checks import BatchChecks
+from recipe_guard.guards.guarded_step import GuardedStep
+from recipe_guard.guards.oom_scan import OomScan, WorstBatch
 from recipe_guard.guards.results import Result
-from recipe_guard.guards.screen import Screen
+from recipe_guard.guards.update import current_scale
+from recipe_guard.plugin.script.loaders import ScriptDataset, for_a_script
 from recipe_guard.plugin.script.patching import Arguments, Script
 from recipe_guard.plugin.script.recipe_model import LossSource, measure_subsampling
-from recipe_guard.plugin.train.books import Books
-from recipe_guard.plugin.train.loaders import ScriptDataset, for_a_script
-from recipe_guard.plugin.train.memory_scan import scan_memory
 from recipe_guard.plugin.train.proxy_loss import gradients_set_aside, one_gradient, proxy_loss
-from recipe_guard.plugin.train.sampler_dry_run import Rehearsal
+from recipe_guard.plugin.train.run_state import RunState
+from recipe_guard.plugin.train.sampler_dry_run import SamplerDryRun
 from recipe_guard.runtime.devices import device_of, limit_memory
 from recipe_guard.runtime.random_streams import same_random_streams
 
@@ -31,12 +34,12 @@ _NEXT_TO_NOTHING = 1e-9  # frames and utterances, of a batch with none: the scri
 
 class Steps:
     def __init__(
-        self, script: Script, books: Books, rehearsals: dict[str, list[Rehearsal]], memory_limit: float | None
+        self, script: Script, state: RunState, dry_runs: dict[str, list[SamplerDryRun]], memory_limit: float | None
     ) -> None:
-        self._books, self._rehearsals, self._memory_limit = books, rehearsals, memory_limit
+        self._state, self._dry_runs, self._memory_limit = state, dry_runs, memory_limit
         self._compute_loss = script.get("compute_loss")
         self.source = LossSource(self._compute_loss)
-        self.examiner: Examiner | None = None
+        self.guarded: GuardedStep | None = None
         self.on_result: Callable[[bool, Result], None] = lambda is_training, result: None
         self.is_computing_loss = self.has_hidden_a_loss = False
         self._arguments: Arguments = {}  # of the call under way
@@ -53,14 +56,14 @@ class Steps:
         self._is_counted, self._awaiting_step = is_epoch, None
         if (optimizer := arguments["optimizer"]) is not self._optimizer:
             self._optimizer = optimizer
-            optimizer.step = self._only_on_sound_gradients(optimizer.step)
+            optimizer.step = self._only_on_valid_gradients(optimizer.step)
 
     def compute_loss(self, _: Callable[..., Any], arguments: Arguments) -> Any:
         self._arguments, batch = arguments, arguments["batch"]
-        self._books.record.counts.steps = max(self._books.params.get("batch_idx_train", 0), 1)
-        examiner = self.examiner = self.examiner or self._begin(arguments["model"])
-        with gradients_set_aside(examiner.passes.parameters):
-            loss, result = self._train(examiner, batch) if arguments["is_training"] else self._validate(examiner, batch)
+        self._state.rules.totals.counts.steps = max(self._state.params.get("batch_idx_train", 0), 1)
+        guarded = self.guarded = self.guarded or self._begin(arguments["model"])
+        with gradients_set_aside(guarded.passes.parameters):
+            loss, result = self._train(guarded, batch) if arguments["is_training"] else self._validate(guarded, batch)
         if self._is_counted:
             self.on_result(arguments["is_training"], result)
         return self._as_the_script_returns(loss, result)
@@ -73,33 +76,40 @@ class Steps:
             info[name] = _NEXT_TO_NOTHING if name in ("frames", "utterances") else 0.0
         return info
 
-    def _begin(self, model: torch.nn.Module) -> Examiner:
-        books, params = self._books, self._books.params
+    def _begin(self, model: torch.nn.Module) -> GuardedStep:
+        state, params = self._state, self._state.params
         headroom = limit_memory(device_of(model), self._memory_limit)
         may_probe = not params.get("print_diagnostics")  # its hooks would count what we feed the model
         output_frames = measure_subsampling(model, params.get("feature_dim", 80)) if may_probe else None
         if may_probe and not output_frames:
             log.warning("The model's subsampling could not be measured. Only its failures will show a short clip.")
         tokenize, heads = self.source.tokenize(self._arguments), self.source.heads(model, params)
-        screen = Screen(heads, tokenize, params.get("vocab_size"), params.get("blank_id", 0), output_frames or int)
-        examiner = Examiner(model, self._loss_of, screen, books.record, books.ranks, books.policy)
-        self._screen_dev(examiner)
-        if may_probe and self._optimizer is not None:
-            optimizer = getattr(self._optimizer, "optimizer", self._optimizer)  # Noam wraps one
-            scanned = scan_memory(
-                examiner, optimizer, self._rehearsals["train"], headroom, params.get("max_duration", math.inf)
-            )
-            if books.history:
-                books.history.scanned(scanned, chosen=False)
-        return examiner
+        checks = BatchChecks(heads, tokenize, params.get("vocab_size"), params.get("blank_id", 0), output_frames or int)
+        guarded = GuardedStep(model, self._loss_of, checks, state.rules)
+        with same_random_streams(device_of(model)):
+            self._check_dev(checks)
+            if may_probe and self._optimizer is not None:
+                scan = OomScan(guarded, getattr(self._optimizer, "optimizer", self._optimizer))  # Noam wraps one
+                scanned = scan.check(self._worst_batches(checks), headroom, params.get("max_duration", math.inf))
+                if state.history:
+                    state.history.scanned(scanned, chosen=False)
+        return guarded
 
-    def _screen_dev(self, examiner: Examiner) -> None:
+    def _check_dev(self, checks: BatchChecks) -> None:
         """Now, because the script's first validation may be hours away."""
-        with same_random_streams(device_of(examiner.passes.model)):
-            loaded = (ScriptDataset(each.dataset)[cuts] for each in self._rehearsals["dev"] for cuts in each.sampler)
-            own = [fault for batch in loaded for fault in examiner.screened(batch)[1]]
-        if faults := {fault.id: fault for of_rank in self._books.ranks.gather(own) for fault in of_rank}:
-            self._books.leave_out("dev", self._books.record.expected["dev"], list(faults.values()))
+        rules = self._state.rules
+        loaded = (ScriptDataset(each.dataset)[cuts] for each in self._dry_runs["dev"] for cuts in each.sampler)
+        own = [fault for batch in loaded for fault in checks(batch)[1]]
+        faults = list({fault.id: fault for of_rank in rules.ranks.gather(own) for fault in of_rank}.values())
+        rules.leave_out("dev", faults)
+        rules.stop_for_bad_cuts(faults)
+
+    def _worst_batches(self, checks: BatchChecks) -> Iterator[WorstBatch]:
+        for dry_run in self._dry_runs["train"]:
+            for cuts in dry_run.worst:
+                if valid := checks(ScriptDataset(dry_run.dataset)[cuts])[0]:
+                    count, frames = valid["inputs"].shape[:2]
+                    yield WorstBatch(count, frames * FRAME_SECONDS, functools.partial(_first_rows, valid))
 
     def _loss_of(self, batch: Batch) -> tuple[Tensor, Mapping[str, Any]]:
         torch.clear_autocast_cache()  # it outlives a pass, and may hold weights that were cast without a gradient
@@ -113,19 +123,19 @@ class Steps:
             self._returned = None
             return returned, {}
         loss, info, *_ = returned
-        self._returned = (None, *map(_as_if_sound, returned[1:]))
+        self._returned = (None, *map(_as_if_finite, returned[1:]))
         # Some scripts drop the utterances whose loss is not finite, and keep their frames. Have them found instead.
         if self.has_hidden_a_loss or any(part is True for part in returned):
             loss = loss + math.nan
         return loss, info if isinstance(info, Mapping) else {}
 
-    def _train(self, examiner: Examiner, batch: Batch) -> tuple[Tensor, Result]:
-        parameters, scale = examiner.passes.parameters, self._scale(examiner)
-        gradient = examiner.gradient(batch, scale)
+    def _train(self, guarded: GuardedStep, batch: Batch) -> tuple[Tensor, Result]:
+        parameters, scale = guarded.passes.parameters, self._scale(guarded.model)
+        gradient = guarded.backward(batch, scale)
         if gradient.used:
             gradients = [parameter.grad for parameter in parameters]
         elif gradient.overflowed and self._scaler:
-            examiner.referee.count_overflow(self._scaler.get_scale() * self._scaler.get_backoff_factor())
+            guarded.rules.count_overflow(self._scaler.get_scale() * self._scaler.get_backoff_factor())
             gradients = one_gradient(parameters, math.inf)
         else:
             gradients = one_gradient(parameters, 0.0)
@@ -137,16 +147,14 @@ class Steps:
 
         return proxy_loss(gradient.result.loss, parameters, gradients, scale, note_gradient), gradient.result
 
-    def _validate(self, examiner: Examiner, batch: Batch) -> tuple[Tensor, Result]:
-        result = examiner.evaluate([batch])
-        return torch.tensor(result.loss, device=device_of(examiner.passes.model)), result
+    def _validate(self, guarded: GuardedStep, batch: Batch) -> tuple[Tensor, Result]:
+        result = guarded.evaluate([batch])
+        return torch.tensor(result.loss, device=device_of(guarded.model)), result
 
-    def _scale(self, examiner: Examiner) -> Tensor | float:
-        """A tensor under fp16, which tells the guards that a gradient may overflow with nobody to blame."""
-        if not self._scaler and not self._books.params.get("use_fp16"):
-            return 1.0
-        one = torch.ones((), device=device_of(examiner.passes.model))
-        return self._scaler.scale(one) if self._scaler else one
+    def _scale(self, model: torch.nn.Module) -> Tensor | float:
+        if self._state.params.get("use_fp16") and not self._scaler:  # the script's own scan scales nothing
+            return torch.ones((), device=device_of(model))
+        return current_scale(self._scaler, model)
 
     def _as_the_script_returns(self, loss: Tensor, result: Result) -> Any:
         if self._returned is None:
@@ -157,7 +165,7 @@ class Steps:
             info.update(result.info)
         return loss, info, *rest
 
-    def _only_on_sound_gradients(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def _only_on_valid_gradients(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """ScaledAdam moves the weights even on zero gradients, and after a run of them it stops learning."""
 
         @functools.wraps(step)
@@ -166,12 +174,16 @@ class Steps:
             if used is None:
                 return None
             if self._is_counted:
-                self._books.record.counts.add_update(used)
+                self._state.rules.totals.counts.add_update(used)
             return step(*args, **kwargs)
 
         return guarded_step
 
 
-def _as_if_sound(part: Any) -> Any:
+def _as_if_finite(part: Any) -> Any:
     """A flag among the results says that the loss is infinite, on which one rank alone would skip its step."""
     return False if part is True else part.detach() if isinstance(part, Tensor) else part
+
+
+def _first_rows(batch: Batch, count: int) -> Batch:
+    return batches.select(batch, range(count))

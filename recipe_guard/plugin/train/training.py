@@ -8,18 +8,18 @@ from typing import Any, Literal
 
 import torch
 
-from recipe_guard.common.errors import RecipeError
 from recipe_guard.guards.results import Result, add_up
 from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script import manifests
 from recipe_guard.plugin.script.checklist import Checklist
+from recipe_guard.plugin.script.loaders import intercept_loaders
 from recipe_guard.plugin.script.patching import Arguments, Script
-from recipe_guard.plugin.train.admission import Admission
-from recipe_guard.plugin.train.books import Books
 from recipe_guard.plugin.train.checkpoints import guard_checkpoints
 from recipe_guard.plugin.train.cpu_ranks import allow_ranks_on_a_cpu
-from recipe_guard.plugin.train.loaders import TrainingLoaders, intercept_loaders
+from recipe_guard.plugin.train.cuts import ScriptCuts
+from recipe_guard.plugin.train.loaders import TrainingLoaders
 from recipe_guard.plugin.train.musan import do_without_musan
+from recipe_guard.plugin.train.run_state import RunState
 from recipe_guard.plugin.train.steps import Steps
 
 log = logging.getLogger(__name__)
@@ -29,19 +29,19 @@ _BEST_VALIDATION = ("best_valid_loss", "best_valid_epoch")
 
 class Training:
     def __init__(self, script: Script, options: ExecOptions, checklist: Checklist) -> None:
-        self._run, self._books = script.get("run"), Books(options.policy)
+        self._run, self._state = script.get("run"), RunState(options.policy)
         self._recent: dict[bool, list[Result]] = {True: [], False: []}  # by `is_training`
-        admission = Admission(self._books, options.limits)
+        cuts = ScriptCuts(self._state, options)
         # A few scripts validate on their test set.
         given = {"train": options.train_cuts, "dev": options.dev_cuts, "test": options.dev_cuts}
         own = {split: paths for split, paths in given.items() if paths}
         self._script, self._has_own_train = script, "train" in own
-        loaders = self._loaders = TrainingLoaders(self._books, admission, own)
-        self._steps = Steps(script, self._books, loaders.rehearsals, options.memory_limit)
+        loaders = self._loaders = TrainingLoaders(self._state, cuts, own)
+        self._steps = Steps(script, self._state, loaders.dry_runs, options.memory_limit)
         self._steps.on_result = self._note
 
-        has_cuts = manifests.intercept(script, own, admission.read)
-        manifests.intercept_filters(script, admission.counted)
+        has_cuts = manifests.intercept(script, own, cuts.read)
+        manifests.intercept_filters(script, cuts.counted)
         manifests.allow_few_cuts()
         has_loaders = intercept_loaders(script, loaders.build)
         script.around("get_params", self._keep_params)
@@ -50,7 +50,7 @@ class Training:
         script.around("train_one_epoch", self._epoch)
         has_validation = script.around("compute_validation_loss", self._validation)
         script.around("display_and_save_batch", self._save_batch)
-        guard_checkpoints(script, after_saving=self._books.save)
+        guard_checkpoints(script, after_saving=self._state.save)
         allow_ranks_on_a_cpu(script)
 
         no_loaders = "the script has no class with `*dataloaders` methods"
@@ -74,27 +74,19 @@ class Training:
         error: BaseException | None = None
         try:
             self._run(rank=rank, world_size=world_size, args=args)
-            self._refuse_to_pass_for_retrained()
+            self._state.require_same_data()
         except BaseException as caught:
             error = caught
             raise
         finally:
-            if self._books.history:
-                self._books.history.ended(error)
-        if self._books.is_open and self._books.ranks.rank == 0:
-            log.info(self._books.record.summary())
-
-    def _refuse_to_pass_for_retrained(self) -> None:
-        books = self._books
-        if books.is_open and books.ranks.rank == 0 and books.trained_on not in (None, books.train_cuts):
-            raise RecipeError(
-                f"{books.params['exp_dir']} has finished training on {books.trained_on:,} utterances, and the data now "
-                f"has {books.train_cuts:,}. To train on those, use a new --exp-dir or raise --num-epochs."
-            )
+            if self._state.history:
+                self._state.history.ended(error)
+        if self._state.history:
+            log.info(self._state.rules.totals.summary())
 
     def _keep_params(self, get_params: Callable[..., Any], arguments: Arguments) -> Any:
-        self._books.params = get_params(**arguments)
-        return self._books.params
+        self._state.params = get_params(**arguments)
+        return self._state.params
 
     def _own_scan(self, scan: Callable[..., Any], arguments: Arguments) -> Any:
         """It still runs: some scripts step the optimizer in it, and the weights are to be a stock run's."""
@@ -105,14 +97,14 @@ class Training:
         self._steps.enter(arguments, is_epoch=True)
         returned = train_one_epoch(**arguments)
         self._plot("train", add_up(self._take(is_training=True)).info)
-        if self._steps.examiner:
-            self._steps.examiner.check_model()  # before the script saves it
-            self._compare_ranks(self._steps.examiner.passes.parameters)
+        if self._steps.guarded:
+            self._steps.guarded.check_model()  # before the script saves it
+            self._compare_ranks(self._steps.guarded.passes.parameters)
         return returned
 
     def _compare_ranks(self, parameters: Sequence[torch.Tensor]) -> None:
         """Only rank 0 saves its weights, so nothing else would show that they had parted."""
-        ranks = self._books.ranks
+        ranks = self._state.rules.ranks
         if ranks.world_size > 1:
             own = [zlib.crc32(parameter.detach().float().cpu().numpy().tobytes()) for parameter in parameters]
             if any(other != own for other in ranks.gather(own)):
@@ -124,10 +116,10 @@ class Training:
         """The script drops a loss that is not finite, so a failing model would look like its best."""
         if any(arguments.get("valid_dl") is spare for spare in self._loaders.spare):
             return self._steps.nothing_measured()
-        params = self._books.params
+        params = self._state.params
         best = {name: params[name] for name in _BEST_VALIDATION if name in params}
         returned = validate(**arguments)
-        total = add_up(self._books.ranks.gather(add_up(self._take(is_training=False))))
+        total = add_up(self._state.rules.ranks.gather(add_up(self._take(is_training=False))))
         if math.isfinite(total.loss) and total.utterances:
             self._plot("valid", total.info)
             return returned
@@ -141,12 +133,12 @@ class Training:
         """In place of icefall's dumps, whose names collide and which plain `torch.load` refuses."""
         if self._steps.is_computing_loss:  # the script is about to hide a loss that is not finite
             self._steps.has_hidden_a_loss = True
-        elif path := self._books.record.save(arguments["batch"], [], "The script saved it."):
+        elif path := self._state.rules.events.save(arguments["batch"], [], "The script saved it."):
             log.info(f"The script's batch is in {path}.")
 
     def _note(self, is_training: bool, result: Result) -> None:
         self._recent[is_training].append(result)
-        if is_training and len(self._recent[True]) >= self._books.params.get("log_interval", 50):
+        if is_training and len(self._recent[True]) >= self._state.params.get("log_interval", 50):
             self._plot("train", add_up(self._take(is_training=True)).info)
 
     def _take(self, is_training: bool) -> list[Result]:
@@ -154,6 +146,6 @@ class Training:
         return results
 
     def _plot(self, kind: Literal["train", "valid"], info: Mapping[str, float]) -> None:
-        if self._books.history and info.get("frames"):
+        if self._state.history and info.get("frames"):
             per_frame = {name: value / info["frames"] for name, value in info.items() if name.endswith("loss")}
-            self._books.history.losses(kind, self._books.record.counts.steps, per_frame)
+            self._state.history.losses(kind, self._state.rules.totals.counts.steps, per_frame)

@@ -9,27 +9,33 @@ from recipe_guard.common import batch as batches
 from recipe_guard.common.batch import Batch
 from recipe_guard.common.faults import NO_TRANSCRIPT, Fault, pairing_fault
 from recipe_guard.common.feasibility import length_fault
+from recipe_guard.common.features import NUM_MEL_BINS
 
 _COLUMNS = ("text", "num_frames", "sequence_idx", "start_frame")
 
 
-@dataclass(frozen=True)
-class Screen:
+@dataclass
+class BatchChecks:
     heads: Collection[str]
     tokenize: Callable[[list[str]], Sequence[Sequence[int]]] | None
     vocab_size: int | None
     blank_id: int
     output_frames: Callable[[int], int]
+    feature_dim: int = NUM_MEL_BINS  # until a batch shows otherwise
 
     def __call__(self, batch: Batch) -> tuple[Batch | None, list[Fault]]:
-        """What is fit to train on, and the faults of the rest. A sound batch comes back as it is."""
-        rows = range(batches.size(batch))
+        """What is fit to train on, and the faults of the rest. A valid batch comes back as it is."""
+        faults = list(batch.get("faults", ()))  # of cuts that did not load
+        if "inputs" not in batch and faults:
+            return None, faults
+        batch, rows = batches.named(batch), range(batches.size(batch))
+        self.feature_dim = batch["inputs"].size(2)
         reasons = self._reasons(batch)
-        faults = [batches.fault_of(batch, row, *reason) for row, reason in sorted(reasons.items())]
-        if not faults and batches.owners(batch) == list(rows):
-            return batch, []
-        sound = [row for row in rows if row not in reasons]
-        return (batches.select(batch, sound) if sound else None), faults
+        faults += [batches.fault_of(batch, row, *reason) for row, reason in sorted(reasons.items())]
+        if not reasons and batches.owners(batch) == list(rows):
+            return batch, faults
+        valid = [row for row in rows if row not in reasons]
+        return (batches.select(batch, valid) if valid else None), faults
 
     def _reasons(self, batch: Batch) -> dict[int, tuple[str, str]]:
         supervisions, rows = batch["supervisions"], range(batches.size(batch))

@@ -1,29 +1,28 @@
-"""Checking a decoding script's results off against its test set, and scoring them as our own decoder would."""
+"""The results of a decoding script, in the several shapes that they have, on their way to our score."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from recipe_guard.common.console import some
 from recipe_guard.common.files import Json
-from recipe_guard.plugin.decode.held_out import HeldOut
 from recipe_guard.scoring import error_rates
-from recipe_guard.scoring.result_files import write_results
+from recipe_guard.scoring.coverage import Coverage
 
 Texts = dict[str, str]  # by id
 Row = Sequence[Any]  # (id, reference, hypothesis, ...), or in old scripts (reference, hypothesis)
 
 
-class CheckOff:
+class ScriptResults:
     def __init__(self, post_processing: Callable[[list[Row]], list[Row]] | None, allow_missing: bool) -> None:
         self._post_processing, self._allow_missing = post_processing, allow_missing
         self.complaints: list[str] = []  # each is a reason to exit 1
 
     def score(
-        self, held_out: HeldOut, results: Any, order: Sequence[str], params: Mapping[str, Any], seconds: float
+        self, coverage: Coverage, results: Any, order: Sequence[str], params: Mapping[str, Any], seconds: float
     ) -> None:
         """`results` is a list of rows, or one for each setting of the search. `order` is that of the batches' ids."""
         method = str(params.get("decoding_method") or params.get("method") or "search")
@@ -31,26 +30,17 @@ class CheckOff:
         how = {"wider_beam": [], "checkpoints": _checkpoints(params), "decode_seconds": round(seconds, 3)}
         for setting, rows in by_setting.items():
             name = method if len(by_setting) == 1 else f"{method}-{setting}"
-            self._score(held_out, rows, order, Path(params["exp_dir"], "decode", held_out.name, name), how)
+            self._score(coverage, rows, order, Path(params["exp_dir"], "decode", coverage.name, name), how)
 
-    def _score(self, held_out: HeldOut, rows: list[Row], order: Sequence[str], folder: Path, how: Json) -> None:
+    def _score(self, coverage: Coverage, rows: list[Row], order: Sequence[str], folder: Path, how: Json) -> None:
         named = _named(rows, order)
-        known = [(name, ref, hyp) for name, ref, hyp in named if name in held_out.texts]
-        references = held_out.texts | {name: ref for name, ref, _ in known}
-        hypotheses = {name: hyp for name, _, hyp in known if name not in held_out.why_missing}
-        for name in references.keys() - hypotheses.keys():
-            held_out.lose(name, "the script returned no result for it")
-        scored = error_rates.align(*self._as_the_recipe_scores(references, hypotheses), held_out.speakers)
-        audio_seconds = round(sum(held_out.seconds.get(name, 0.0) for name in hypotheses), 2)
-        result = error_rates.score(scored) | how
-        result.update(why_missing=held_out.why_missing, audio_seconds=audio_seconds)
-        if held_out.prepared_as:
-            result["references"] = held_out.prepared_as
-        write_results(folder, scored, result)
-        click.echo(f"{held_out.name}, {folder.name}: {error_rates.headline(result)}")
-
         counts = Counter(name for name, _, _ in named)
-        self._complain(held_out, counts, result)
+        coverage.repeated |= {name for name, count in counts.items() if count > 1}
+        references = coverage.texts | {name: ref for name, ref, _ in named if name in coverage.texts}
+        texts, hypotheses = self._as_the_recipe_scores(references, {name: hyp for name, _, hyp in named})
+        result = replace(coverage, texts=texts).score(hypotheses, folder, how)
+        click.echo(f"{coverage.name}, {folder.name}: {error_rates.headline(result)}")
+        self.complaints += coverage.complaints(counts, result, self._allow_missing)
         if (width := len(rows[0]) if rows else 3) <= 3:  # so that the script's own WER covers the whole set too
             rows += [(name, references[name].split(), [])[-width:] for name in result["missing"] if name not in counts]
 
@@ -64,17 +54,6 @@ class CheckOff:
             references | {name: ref for name, ref, _ in processed},
             hypotheses | {name: hyp for name, _, hyp in processed if name in hypotheses},
         )
-
-    def _complain(self, held_out: HeldOut, counts: Counter[str], result: Json) -> None:
-        if repeated := sorted(held_out.repeated | {name for name, count in counts.items() if count > 1}):
-            self.complaints.append(f"{held_out.name}: more than one utterance has the id {some(repeated)}.")
-        if strangers := sorted(counts.keys() - held_out.texts.keys()):
-            self.complaints.append(f"{held_out.name} has no {some(strangers)}, for which the script gave results.")
-        if result["missing"] and not self._allow_missing:
-            self.complaints.append(
-                f"{held_out.name}: only {result['decoded']} of {result['expected']} were decoded. The rest count as "
-                "deletions. Pass --allow-missing true to accept that."
-            )
 
 
 def _named(rows: list[Row], order: Sequence[str]) -> list[tuple[str, str, str]]:

@@ -21,7 +21,7 @@ _NEARLY = 0.9  # a batch this close to one that did not fit is not worth trying 
 
 
 @dataclass
-class Pass:
+class PassResult:
     loss: float = 0.0
     info: dict[str, Any] = field(default_factory=dict)
     code: str = ""  # of the failure, if it failed
@@ -29,7 +29,7 @@ class Pass:
     error: Exception | None = None
 
 
-class Passes:
+class ForwardBackward:
     def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
         self.model, self.loss_fn = model, loss_fn
         self.parameters = list(model.parameters())
@@ -56,7 +56,7 @@ class Passes:
             self._drop_gradients()
             self._is_clean = True
 
-    def run(self, batch: Batch, scale: Tensor | float | None) -> Pass:
+    def run(self, batch: Batch, scale: Tensor | float | None) -> PassResult:
         """Leave the gradient of `scale` times the loss in the model. With no scale, run forward only."""
         while True:
             self.undo()
@@ -65,18 +65,20 @@ class Passes:
             try:
                 for piece in pieces:
                     total.append(self.run_whole(piece, scale, info))
-                return self._verdict(torch.stack(total).sum(), info)
+                return self._checked(torch.stack(total).sum(), info)
             except Exception as error:
                 if is_fatal(error):
                     raise
                 traceback.clear_frames(error.__traceback__)  # they hold the activations
                 if not is_out_of_memory(error):
-                    return Pass(code="model_error", detail=f"makes the model raise {describe(error)}", error=error)
+                    return PassResult(
+                        code="model_error", detail=f"makes the model raise {describe(error)}", error=error
+                    )
                 reason = describe(error)
             self.undo()
             release_memory()
             if batches.size(piece) == 1:
-                return Pass(code="out_of_memory", detail=f"does not fit in memory even alone ({reason})")
+                return PassResult(code="out_of_memory", detail=f"does not fit in memory even alone ({reason})")
             self.too_big.append(tuple(piece["inputs"].shape[:2]))
 
     def run_whole(self, batch: Batch, scale: Tensor | float | None, info: dict[str, Any]) -> Tensor:
@@ -99,7 +101,7 @@ class Passes:
             return [piece for half in batches.halves(batch) for piece in self._pieces(half)]
         return [batch]
 
-    def _verdict(self, loss: Tensor, info: dict[str, Any]) -> Pass:
+    def _checked(self, loss: Tensor, info: dict[str, Any]) -> PassResult:
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         buffers = [getattr(module, name) for module, name in self._finite_buffers]
         buffers = list(torch._foreach_mul(buffers, 0.0)) if buffers else []  # the norm of a huge mask would overflow
@@ -107,8 +109,8 @@ class Passes:
         values = torch.stack([loss, _norm(gradients, loss), _norm(buffers, loss)]).tolist()
         for value, what in zip(values, ("loss", "gradient", "buffer"), strict=True):
             if not math.isfinite(value):
-                return Pass(values[0], info, f"non_finite_{what}", f"gives a {what} that is not finite")
-        return Pass(values[0], info)
+                return PassResult(values[0], info, f"non_finite_{what}", f"gives a {what} that is not finite")
+        return PassResult(values[0], info)
 
     def _drop_gradients(self) -> None:
         for parameter in self.parameters:

@@ -1,0 +1,51 @@
+"""Which cuts of a split training gets to see, and a note of each that it does not."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.faults import Fault, Verdict
+from recipe_guard.common.features import num_frames
+from recipe_guard.common.limits import Limits
+from recipe_guard.common.speeds import unperturbed
+from recipe_guard.guards.stop_rules import StopRules
+from recipe_guard.models.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class CutFilter:
+    limits: Limits | None
+    tokenizer: Tokenizer | None
+    heads: Collection[str]
+    output_frames: Callable[[int], int]
+    rejected_before: Mapping[str, Verdict]  # by preparation
+    left_out: dict[str, Fault] = field(default_factory=dict)  # by id, since a manifest may be read many times
+
+    def count_tokens(self, cut_id: str, seconds: float, text: str | None, source: Callable[[], str]) -> int | None:
+        """None if the cut is left out."""
+        tokens, original = self.tokenizer.encode([text or ""])[0] if self.tokenizer else [], unperturbed(cut_id)
+        verdict = self.rejected_before.get(cut_id) or self.rejected_before.get(original)
+        if self.limits and not verdict:
+            verdict = self.limits.judge(original, seconds, self.output_frames(num_frames(seconds)), tokens, self.heads)
+        if verdict:
+            self.leave_out(Fault(cut_id, verdict.code, verdict.detail, seconds, source(), verdict.requested))
+        return None if verdict else len(tokens)
+
+    def leave_out(self, *faults: Fault) -> None:
+        for fault in faults:
+            self.left_out.setdefault(fault.id, fault)
+
+    def account_for(self, split: str, used: Amount, rules: StopRules, version: str) -> None:
+        """Charge to the split's budget what was left out since the last call. `version` changes when the data does."""
+        faults, self.left_out = list(self.left_out.values()), {}
+        count = used.utterances + len(faults)
+        total = rules.totals.expected.get(split, Amount())  # a script may have several loaders for a split
+        total.add(used.seconds + sum(fault.seconds for fault in faults), count)
+        rules.expect(split, total, faults, version)
+        if not used.utterances:
+            raise RecipeError(f"{split}: no cut is left to use, of {count:,}. {rules.events.folder} says why.")
+        log.info(f"{split}: using {used} of {count:,}.")

@@ -1,0 +1,128 @@
+"""A training script's cuts on their way to its sampler: through our filter, and the recipe's own."""
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lhotse import CutSet
+
+from recipe_guard.common.budget import Amount
+from recipe_guard.common.faults import NO_TRANSCRIPT, Fault, Verdict, pairing_fault
+from recipe_guard.common.feasibility import usual_output_frames
+from recipe_guard.common.files import digest, file_digest
+from recipe_guard.common.limits import Limits
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.rejections import lasting_rejections
+from recipe_guard.guards.cut_filter import CutFilter
+from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.plugin.options import ExecOptions
+from recipe_guard.plugin.script.manifests import Manifest, Predicate, goes_by_length, keep_all, source_of
+from recipe_guard.plugin.train.run_state import RunState
+from recipe_guard.runtime.failures import describe
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Repeats:
+    positions: set[int] | None  # known after one whole pass, so that later ones need not hold every id
+
+    def marked(self, cuts: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+        if self.positions is not None:
+            yield from ((cut, position in self.positions) for position, cut in enumerate(cuts))
+            return
+        seen, positions = set(), set()
+        for position, cut in enumerate(cuts):
+            if hash(cut.id) in seen:
+                positions.add(position)
+            seen.add(hash(cut.id))
+            yield cut, position in positions
+        self.positions = positions
+
+
+class ScriptCuts:
+    """Manifests are lazy, and read many times over. So this only takes notes, until `account_for`."""
+
+    def __init__(self, state: RunState, options: ExecOptions) -> None:
+        self._state, self._options = state, options
+        self._malformed: dict[str, Fault] = {}  # icefall's filters and datasets assert on these
+        self._files: set[Path] = set()
+
+    def read(self, name: str, cuts: CutSet) -> CutSet:
+        # Only within a file is a repeated id a fault: a script may repeat a set to give it weight.
+        repeats = _Repeats(positions=None if hasattr(cuts.data, "path") else set())
+        valid = CutSet(Manifest(cuts, functools.partial(self._valid, cuts, repeats)))
+        return valid if cuts.is_lazy else valid.to_eager()
+
+    def counted(self, predicate: Predicate) -> Predicate:
+        """One of the recipe's own filters."""
+        if self._options.limits and goes_by_length(predicate):
+            return keep_all
+        name, remedy = predicate.__name__, " --limits replaces it." if goes_by_length(predicate) else ""
+
+        def is_kept(cut: Any) -> bool:
+            try:
+                if predicate(cut):
+                    return True
+                detail = f"({cut.duration:.2f} s) is left out by the recipe's {name}.{remedy}"
+                self._filter.leave_out(Fault(cut.id, "recipe_filter", detail, cut.duration, source_of(cut), True))
+            except Exception as error:
+                self._reject(cut, "bad_cut", f"makes the recipe's {name} raise {describe(error)}. Fix the cut.")
+            return False
+
+        return is_kept
+
+    def account_for(self, split: str, used: Amount) -> None:
+        version = digest(sorted(map(file_digest, self._files)))
+        self._filter.account_for(split, used, self._state.rules, version)
+        self._state.rules.stop_for_bad_cuts(list(self._malformed.values()))
+
+    def drop_notes(self) -> None:
+        for notes in (self._filter.left_out, self._malformed, self._files):
+            notes.clear()
+
+    def _valid(self, original: CutSet, repeats: _Repeats, cuts: Iterable[Any]) -> Iterator[Any]:
+        if (path := getattr(original.data, "path", None)) and Path(path).is_file():
+            self._files.add(Path(path))
+        self._filter.rejected_before = self._rejections(path)
+        for cut, is_repeat in repeats.marked(cuts):
+            if is_repeat:
+                self._reject(cut, "repeated_id", "repeats the id of an earlier cut. Rename or remove it.")
+            elif len(cut.supervisions) != 1:
+                self._reject(cut, *pairing_fault(len(cut.supervisions)))
+            elif not isinstance(text := cut.supervisions[0].text, str):
+                self._reject(cut, *NO_TRANSCRIPT)
+            elif self._filter.count_tokens(cut.id, cut.duration, text, functools.partial(source_of, cut)) is not None:
+                yield cut
+
+    def _reject(self, cut: Any, code: str, detail: str) -> None:
+        self._malformed[cut.id] = Fault(cut.id, code, detail, cut.duration, source_of(cut))
+        self._filter.leave_out(self._malformed[cut.id])
+
+    @functools.cached_property
+    def _filter(self) -> CutFilter:
+        """The script's model is not in reach yet. The checks of each batch will ask it about lengths."""
+        limits = Limits.load(self._options.limits) if self._options.limits else None
+        return CutFilter(limits, self._tokenizer() if limits else None, (), usual_output_frames, {})
+
+    @functools.cache  # noqa: B019  # a process has one script
+    def _rejections(self, manifest: Path | None) -> dict[str, Verdict]:
+        """If the manifest was prepared together with the limits."""
+        if not (limits := self._options.limits):
+            return {}
+        data = DataDir(limits.parent)
+        split = {data.cuts("train"): "train", data.perturbed_cuts: "train", data.cuts("dev"): "dev"}.get(
+            manifest or Path()
+        )
+        return lasting_rejections(data, split) if split else {}
+
+    def _tokenizer(self) -> Tokenizer | None:
+        params = self._state.params
+        path = Path(params.get("bpe_model") or Path(params.get("lang_dir") or "", "bpe.model"))
+        if path.is_file():
+            return Tokenizer.load(path)
+        log.warning("The script has no BPE model, so of --limits only those on duration apply.")
+        return None

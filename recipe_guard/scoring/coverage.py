@@ -1,0 +1,73 @@
+"""Checking every id of a test set off against the set as the user gave it, before any error rate is printed."""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from recipe_guard.common.console import plural, some
+from recipe_guard.common.files import Json
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.ledger import read_ledger
+from recipe_guard.data.references import fingerprint, read_references
+from recipe_guard.scoring import error_rates
+from recipe_guard.scoring.result_files import write_results
+
+log = logging.getLogger(__name__)
+
+_FAILURES_SHOWN = 10
+
+
+@dataclass
+class Coverage:
+    name: str
+    texts: dict[str, str] = field(default_factory=dict)  # of every utterance that is to be scored
+    speakers: dict[str, str] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # of those that reach the decoder
+    why_missing: dict[str, str] = field(default_factory=dict)
+    repeated: set[str] = field(default_factory=set)  # ids that more than one cut or result has
+    prepared_as: str = ""  # the fingerprint of the prepared references, which a script may go on to change
+
+    @classmethod
+    def of_prepared(cls, data: DataDir, split: str) -> "Coverage":
+        """What preparation lost counts too."""
+        references = read_references(data.prepared(data.references(split))).values()
+        texts, speakers = {each.id: each.text for each in references}, {each.id: each.speaker for each in references}
+        rows = read_ledger(data.ledger(split))
+        lost = {row.id: str(row) for row in rows if row.status == "rejected" and row.id in texts}
+        return cls(split, texts, speakers, why_missing=lost, prepared_as=fingerprint(references))
+
+    def lose(self, name: str, reason: str) -> None:
+        self.texts.setdefault(name, "")
+        self.why_missing.setdefault(name, reason)
+
+    def score(self, hypotheses: Mapping[str, str], folder: Path, how: Json) -> Json:
+        """Write the results, with `how` they were decoded. What has no hypothesis counts as deleted."""
+        found = {name: hypotheses[name] for name in self.texts if name in hypotheses and name not in self.why_missing}
+        for name in sorted(self.texts.keys() - found.keys()):
+            self.lose(name, "the search returned no result for it")
+        for name, reason in list(self.why_missing.items())[:_FAILURES_SHOWN]:
+            log.warning(f"{self.name}: {name} was not decoded: {reason}")
+        scored = error_rates.align(self.texts, found, self.speakers)
+        audio_seconds = round(sum(self.seconds.get(name, 0.0) for name in found), 2)
+        result = error_rates.score(scored) | {"why_missing": self.why_missing, "audio_seconds": audio_seconds} | how
+        if self.prepared_as:
+            result["references"] = self.prepared_as
+        write_results(folder, scored, result)
+        return result
+
+    def complaints(self, answered: Collection[str], result: Json, allow_missing: bool) -> list[str]:
+        """Each is a reason to exit 1."""
+        found = []
+        if self.repeated:
+            found.append(f"{self.name}: more than one utterance has the id {some(sorted(self.repeated))}.")
+        if strangers := sorted(set(answered) - self.texts.keys()):
+            found.append(
+                f"There are results for {plural(len(strangers), 'id')} that {self.name} lacks: {some(strangers)}."
+            )
+        if result["missing"] and not allow_missing:
+            found.append(
+                f"{self.name}: only {result['decoded']} of {result['expected']} were decoded. The rest count as "
+                "deletions. Pass --allow-missing true to accept that."
+            )
+        return found
