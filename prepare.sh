@@ -6,7 +6,7 @@
 #
 # Stages: -1 get the corpus, 0 import, 1 fbank, 2 BPE, 3 limits, 4 Shar. One whose inputs are unchanged is skipped.
 
-# shellcheck disable=SC2034  # `forward` reads the options by name
+# shellcheck disable=SC2034  # `recipe_guard` reads the options by name
 set -euo pipefail
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")" && pwd)
 
@@ -53,38 +53,30 @@ parse_options_over_recipe "$@"
 
 if [[ -n $corpus ]] && runs_stage -1; then
   log "Stage -1: get the corpus $corpus"
-  forward corpus_dir full_libri
-  recipe_guard corpus "$corpus" "$data_dir/corpus/$corpus" "${flags[@]}"
+  recipe_guard corpus "$corpus" "$data_dir/corpus/$corpus"
 fi
 
 if runs_stage 0; then
   log "Stage 0: import"
-  forward train dev test data_dir nj executor max_rejected exclude audio_root channel max_overrun \
-    allow_pipes pipe_timeout max_recording_hours allow_empty_text normalize_text
-  recipe_guard import "${flags[@]}"
+  recipe_guard import
 fi
 
 if runs_stage 1; then
   log "Stage 1: fbank"
-  forward data_dir nj executor max_rejected exclude perturb_speed shar
-  recipe_guard fbank "${flags[@]}"
+  recipe_guard fbank
 fi
 
 if runs_stage 2; then
   log "Stage 2: BPE"
-  forward data_dir max_rejected exclude vocab_size bpe_model
-  recipe_guard bpe "${flags[@]}"
+  recipe_guard bpe
 fi
 
 if runs_stage 3; then
   log "Stage 3: limits"
-  forward data_dir max_rejected exclude model min_duration max_cut_duration min_tokens_per_second \
-    max_tokens_per_second
-  recipe_guard limits "${flags[@]}"
+  recipe_guard limits
 fi
 
 if [[ $shar == true ]] && runs_stage 4; then
   log "Stage 4: Shar"
-  forward data_dir nj executor max_rejected shard_size
-  recipe_guard shar "${flags[@]}"
+  recipe_guard shar
 fi

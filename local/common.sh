@@ -1,7 +1,12 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154  # local/options.sh sets $offered
 # Logging, and finding Python. The script that sources this file has set $root to the checkout.
 
-log() { printf '%(%F %T)T (%s) %s\n' -1 "${0##*/}" "$*" >&2; }
+# `recipe-guard run` and `recipe-guard prepare` name their own Python.
+python=${RECIPE_GUARD_PYTHON:-}
+program=$0
+[[ -z $python ]] || program="recipe-guard $(basename "$0" .sh)"
+
+log() { printf '%(%F %T)T (%s) %s\n' -1 "${program##*/}" "$*" >&2; }
 
 die() {
   echo "Error: $*" >&2
@@ -9,11 +14,15 @@ die() {
 }
 
 die_of_usage() {
-  echo "Error: $* (see $0 --help)" >&2
+  echo "Error: $* (see $program --help)" >&2
   exit 2
 }
 
-print_opening_comment() { sed -n '2,/^$/s/^# \{0,1\}//p' "$0"; }
+print_opening_comment() {
+  local comment
+  comment=$(sed -n '2,/^$/s/^# \{0,1\}//p' "$0")
+  echo "${comment//"./${0##*/}"/"$program"}"
+}
 
 # What an environment is built from. When this changes, the environment is out of date.
 setup_checksum() { cat "${root:?}"/requirements/*.txt "$root/pyproject.toml" <(echo "$root") | cksum; }
@@ -22,6 +31,7 @@ is_set_up() { [[ -x $1/bin/python && -f $1/built-from && $(<"$1/built-from") == 
 
 # Sets $python to the active Python if it has recipe_guard, else to that of .venv, which is built if need be.
 find_python() {
+  [[ -z $python ]] || return 0
   # -P keeps the working directory off the path: standing in the checkout is not having it installed.
   local probe='import importlib.util as u; exit(not (u.find_spec("recipe_guard") and u.find_spec("lhotse")))'
   for python in python python3; do
@@ -45,9 +55,10 @@ passing_on_signals() {
   return "$status"
 }
 
+# Runs a command, which takes those of the script's options that it has.
 recipe_guard() {
-  [[ -n ${python:-} ]] || find_python
-  passing_on_signals "$python" -P -m recipe_guard "$@"
+  find_python
+  passing_on_signals "$python" -P -m recipe_guard "${offered[@]}" "$@"
 }
 
 # The demo has the same default folders as a real run. These two keep either from harming the other.

@@ -27,7 +27,7 @@ parse_options() {
     flag=$1 value=
     shift
     case $flag in
-      -h | --help) print_help && exit 0 ;;
+      -h | --help) print_help; exit 0 ;;
       --) extra_args=("$@") && return ;;
       --*=*) value=${flag#*=} flag=${flag%%=*} ;;
       --*) if [[ ${1:---} != --* ]]; then value=$1 && shift; fi ;;
@@ -58,6 +58,8 @@ parse_options() {
 # A recipe's settings replace the defaults, and the command line replaces both.
 parse_options_over_recipe() {
   local file own_data
+  # shellcheck source=/dev/null
+  [[ -z ${inner_script:-} ]] || source <(option_lines "$inner_script" | grep -vE '^(stop_)?stage=')
   parse_options "$@"
   [[ ${stage:?} =~ ^-?(0|[1-9][0-9]*)$ && ${stop_stage:?} =~ ^-?(0|[1-9][0-9]*)$ ]] ||
     die_of_usage "--stage and --stop-stage take whole numbers"
@@ -76,18 +78,19 @@ parse_options_over_recipe() {
     if [[ -n $own_data && -n ${corpus:-} ]]; then corpus='' dev='' test=(); fi # its settings, on other data
     parse_options "$@"
   fi
+  offer_options
 }
 
 runs_stage() { ((stage <= $1 && $1 <= stop_stage)); }
 
-# forward NAME...: sets $flags to `--name value` for each named variable that has a value.
-forward() {
-  local name values value
-  flags=()
-  for name in "$@"; do
-    values="${name}[@]"
+# Sets $offered to every option of the script, and of the inner one, that has a value.
+offer_options() {
+  local line name values value
+  offered=()
+  while IFS= read -r line; do
+    name=${line%%=*} values="${line%%=*}[@]"
     for value in "${!values}"; do
-      [[ -z $value ]] || flags+=("--${name//_/-}" "$value")
+      [[ -z $value ]] || offered+=(--offer "--${name//_/-}" "$value")
     done
-  done
+  done < <(option_lines "$0" && { [[ -z ${inner_script:-} ]] || option_lines "$inner_script"; })
 }

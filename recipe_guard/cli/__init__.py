@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from recipe_guard.cli import audit, decoding, plugin, preparation, training
+from recipe_guard.cli import audit, decoding, pipeline, plugin, preparation, training
 from recipe_guard.common.console import log_to_console
 from recipe_guard.common.errors import exiting_on_errors
 from recipe_guard.common.version import __version__
@@ -12,11 +12,19 @@ from recipe_guard.common.version import __version__
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})
 @click.version_option(__version__)
-def cli() -> None:
+@click.option("--offer", "offered", nargs=2, multiple=True, hidden=True)
+@click.pass_context
+def cli(context: click.Context, offered: tuple[tuple[str, str], ...]) -> None:
     """Prepare data, train a speech recogniser and score it, with every utterance accounted for."""
+    # A script offers all its options to each command, which takes those that it has as its defaults.
+    name, defaults = context.invoked_subcommand or "", {}
+    for parameter in cli.commands[name].params:
+        if values := [value for flag, value in offered if flag in parameter.opts]:
+            defaults[parameter.name] = values if parameter.multiple else values[-1]
+    context.default_map = {name: defaults}
 
 
-for _module in (preparation, training, decoding, plugin, audit):
+for _module in (pipeline, preparation, training, decoding, plugin, audit):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 

@@ -6,22 +6,23 @@ from pathlib import Path
 import click
 import orjson
 
-from recipe_guard.cli import options
-from recipe_guard.cli.options import COUNT, EXISTING_FILE, POSITIVE, Number
-from recipe_guard.common.budget import DEFAULT_MAX_REJECTED
 from recipe_guard.common.console import plural
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import FORMAT_VERSION, is_locked
+from recipe_guard.common.options import COUNT, EXISTING_FILE, Folders, automatic, flag, heads_option, takes
 from recipe_guard.data.layout import DataDir
+from recipe_guard.data.options import ImportOptions
+from recipe_guard.decode.options import SearchOptions
+from recipe_guard.guards.policy import Policy
+from recipe_guard.scoring.options import CoverageOptions
 
 
 @click.command()
 @click.argument("cuts", type=EXISTING_FILE, nargs=-1, required=True)
 @click.option("--bpe-model", type=EXISTING_FILE, help="Count tokens with this. [default: count words]")
 @click.option("--limits", type=EXISTING_FILE, help="Also apply this limits.json.")
-@options.heads
-@options.max_overrun
-@options.allow_empty_text
+@flag("heads", heads_option())
+@takes(ImportOptions, "max_overrun", "allow_empty_text")
 @click.option("--deep", is_flag=True, help="Also load the features, or without them the audio.")
 @click.option("--fix", type=click.Path(dir_okay=False, path_type=Path), help="Write the valid and repaired cuts here.")
 @click.option("--json", "as_json", is_flag=True, help="Print the totals and every fault as JSON.")
@@ -61,14 +62,11 @@ def check(
 
 
 @click.command(short_help="List the training transcripts that the model fits worst.")
-@options.data_dir
-@options.exp_dir
-@options.automatic("--top", COUNT, "N", "How many to list: 1%, or 30 of a small corpus, and all that stand out.")
-@options.automatic("--max-duration", POSITIVE, "SECONDS", "Padded seconds in a batch. It changes only the speed.")
-@options.backend
+@takes(Folders, "data_dir", "exp_dir")
+@flag("top", automatic(COUNT, "N", "How many to list: 1%, or 30 of a small corpus, and all that stand out."))
+@takes(SearchOptions, "max_duration", "backend")
 def suspects(data_dir: Path, exp_dir: Path, top: int | None, max_duration: float | None, backend: str) -> None:
     """List the training transcripts that the model fits worst, in a file that --exclude accepts."""
-    from recipe_guard.decode.options import SearchOptions
     from recipe_guard.suspects.ranking import rank_suspects
 
     ranking = rank_suspects(DataDir(data_dir), exp_dir, top, SearchOptions(backend=backend, max_duration=max_duration))
@@ -81,15 +79,12 @@ def suspects(data_dir: Path, exp_dir: Path, top: int | None, max_duration: float
 
 
 @click.command()
-@options.data_dir
-@options.exp_dir
+@takes(Folders, "data_dir", "exp_dir")
 @click.option(
     "--failed-stage", type=click.Choice(["prepare", "train", "decode"]), help="The stage that has just failed, if any."
 )
-@click.option(
-    "--max-rejected", type=Number(0, 1), default=DEFAULT_MAX_REJECTED, help="The budget that preparation was given."
-)
-@options.switch("--allow-missing", False, "Whether decoding was allowed to miss utterances.")
+@takes(Policy, "max_rejected")
+@takes(CoverageOptions, "allow_missing")
 def report(data_dir: Path, exp_dir: Path, failed_stage: str | None, max_rejected: float, allow_missing: bool) -> None:
     """Sum up a run, here and in EXP/report.html. It need not have finished."""
     from recipe_guard.report.facts import gather

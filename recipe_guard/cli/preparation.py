@@ -1,42 +1,55 @@
 """The stages of prepare.sh."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 
-from recipe_guard.cli import options
-from recipe_guard.cli.options import COUNT, EXISTING, EXISTING_FILE, EXISTING_FOLDER, FOLDER, NOT_NEGATIVE, POSITIVE
 from recipe_guard.common.files import locked
+from recipe_guard.common.options import (
+    COUNT,
+    EXISTING,
+    EXISTING_FILE,
+    FOLDER,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Bounded,
+    Folders,
+    automatic,
+    flag,
+    heads_option,
+    option,
+    switch,
+    takes,
+)
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.options import AudioOptions, ImportOptions
+from recipe_guard.data.options import ImportOptions
 from recipe_guard.data.stages.stage import Tolerance
 from recipe_guard.data.text.kaldi_table import read_ids
+from recipe_guard.guards.policy import Policy
 from recipe_guard.runtime.cluster import Cluster
 from recipe_guard.runtime.processes import Workers, usable_cores
 
-_nj = click.option("--nj", type=COUNT, default=lambda: min(usable_cores(), 16), show_default="cores", help="Processes.")
-_executor = click.option(
-    "--executor", metavar="ADDRESS", help="A Dask scheduler, such as tcp://HOST:8786, to use instead of --nj processes."
-)
-_exclude = click.option(
-    "--exclude",
-    type=EXISTING_FILE,
-    multiple=True,
-    callback=lambda ctx, param, paths: frozenset(name for path in paths for name in read_ids(path)),
-    help="Ids, one at the start of each line, that stage 3 leaves out of train and dev. May be repeated.",
-)
-_CASES = {"false": None, "true": "upper", "upper": "upper", "lower": "lower"}
 
+@dataclass(frozen=True)
+class _Jobs:
+    nj: int = option(1, COUNT, "Processes.", default=lambda: min(usable_cores(), 16), show_default="cores")
+    executor: str | None = option(
+        None, str, "A Dask scheduler, such as tcp://HOST:8786, to use instead of --nj processes.", metavar="ADDRESS"
+    )
 
-def _workers(nj: int, executor: str | None, data_dir: Path) -> Workers:
-    return Cluster(executor, data_dir.resolve()) if executor else nj
+    def workers(self, data_dir: Path) -> Workers:
+        return Cluster(self.executor, data_dir.resolve()) if self.executor else self.nj
 
 
 @click.command()
 @click.argument("name", type=click.Choice(["demo", "an4", "librispeech"]))
 @click.argument("out", type=FOLDER)
 @click.option("--corpus-dir", type=FOLDER, help="Where the corpus is, or is to be downloaded. [default: download/]")
-@options.switch("--full-libri", True, "LibriSpeech: train on all 960 hours, not only the clean 100.")
+@flag("full_libri", switch(True, "LibriSpeech: train on all 960 hours, not only the clean 100."))
 def corpus(name: str, out: Path, corpus_dir: Path | None, full_libri: bool) -> None:
     """Stage -1: get a corpus, and write its splits under OUT."""
     from recipe_guard.corpora import an4, demo, librispeech
@@ -49,134 +62,90 @@ def corpus(name: str, out: Path, corpus_dir: Path | None, full_libri: bool) -> N
         librispeech.prepare(corpus_dir, out, full_libri)
 
 
+_data_dir, _max_rejected = takes(Folders, "data_dir"), takes(Policy, "max_rejected")
+_exclude = click.option(
+    "--exclude",
+    type=EXISTING_FILE,
+    multiple=True,
+    callback=lambda ctx, param, paths: frozenset(name for path in paths for name in read_ids(path)),
+    help="Ids, one at the start of each line, that stage 3 leaves out of train and dev. May be repeated.",
+)
+
+
+def _stage(command: Callable[..., None]) -> Callable[..., Any]:
+    """Pass a stage its folder, locked, as `data`, and what it may lose as `tolerance`."""
+
+    @functools.wraps(command)
+    def run(*options: Any, data_dir: Path, max_rejected: float, exclude: frozenset[str], **values: Any) -> None:
+        with locked(data_dir):
+            command(*options, data=DataDir(data_dir), tolerance=Tolerance(max_rejected, exclude), **values)
+
+    return _data_dir(_max_rejected(_exclude(run)))
+
+
 @click.command("import", short_help="Stage 0: measure the audio, and write manifests.")
-@click.option("--train", type=EXISTING, required=True, help="A Kaldi data directory, lhotse cuts or a Shar folder.")
+@click.option("--train", type=EXISTING, required=True, help="Your training data, in any of the known forms.")
 @click.option("--dev", type=EXISTING, help="Likewise. [default: a small part of train]")
 @click.option("--test", type=EXISTING, multiple=True, help="Likewise. May be repeated.")
-@options.data_dir
-@click.option("--audio-root", type=EXISTING_FOLDER, help="Where relative audio paths start.")
-@click.option("--channel", type=click.IntRange(0), help="The channel to use, from 0. [default: mix them down]")
-@options.max_overrun
-@options.switch("--allow-pipes", AudioOptions.allow_pipes, "Run the commands in wav.scp.")
-@click.option(
-    "--pipe-timeout", type=POSITIVE, default=AudioOptions.pipe_timeout, help="Seconds that one command may take."
-)
-@click.option(
-    "--max-recording-hours", type=POSITIVE, default=AudioOptions.max_recording_hours, help="Refuse a longer recording."
-)
-@options.allow_empty_text
-@click.option(
-    "--normalize-text", type=click.Choice(list(_CASES)), default="false", help="Fold case and drop punctuation."
-)
-@options.max_rejected
-@_exclude
-@_nj
-@_executor
-def import_(
-    train: Path,
-    dev: Path | None,
-    test: tuple[Path, ...],
-    data_dir: Path,
-    audio_root: Path | None,
-    channel: int | None,
-    max_overrun: float,
-    allow_pipes: bool,
-    pipe_timeout: float,
-    max_recording_hours: float,
-    allow_empty_text: bool,
-    normalize_text: str,
-    max_rejected: float,
-    exclude: frozenset[str],
-    nj: int,
-    executor: str | None,
-) -> None:
+@takes(ImportOptions)
+@takes(_Jobs)
+@_stage
+def import_(options: ImportOptions, jobs: _Jobs, data: DataDir, tolerance: Tolerance, **sources: Any) -> None:
     """Stage 0: measure the audio, and write lhotse manifests and the ledger."""
     from recipe_guard.data.stages.import_stage import name_splits, run_import
 
-    audio = AudioOptions(allow_pipes, pipe_timeout, max_recording_hours)
-    settings = ImportOptions(audio_root, channel, max_overrun, allow_empty_text, _CASES[normalize_text], audio)
-    sources, workers = name_splits(train, dev, test), _workers(nj, executor, data_dir)
-    with locked(data_dir):
-        run_import(DataDir(data_dir), sources, settings, workers, Tolerance(max_rejected, exclude))
+    splits = name_splits(sources["train"], sources["dev"], sources["test"])
+    run_import(data, splits, options, jobs.workers(data.root), tolerance)
 
 
 @click.command()
-@options.data_dir
-@options.switch("--perturb-speed", False, "Also train on copies at 0.9 and 1.1 times the speed.")
-@options.switch("--shar", False, "If train came as Shar, leave its data in its shards.")
-@options.max_rejected
-@_exclude
-@_nj
-@_executor
-def fbank(
-    data_dir: Path,
-    perturb_speed: bool,
-    shar: bool,
-    max_rejected: float,
-    exclude: frozenset[str],
-    nj: int,
-    executor: str | None,
-) -> None:
+@flag("perturb_speed", switch(False, "Also train on copies at 0.9 and 1.1 times the speed."))
+@flag("shar", switch(False, "If train came as Shar, leave its data in its shards."))
+@takes(_Jobs)
+@_stage
+def fbank(jobs: _Jobs, data: DataDir, tolerance: Tolerance, perturb_speed: bool, shar: bool) -> None:
     """Stage 1: compute 80-bin fbank features."""
     from recipe_guard.data.stages.fbank_stage import run_fbank
 
-    with locked(data_dir):
-        run_fbank(
-            DataDir(data_dir), perturb_speed, shar, _workers(nj, executor, data_dir), Tolerance(max_rejected, exclude)
-        )
+    run_fbank(data, perturb_speed, shar, jobs.workers(data.root), tolerance)
 
 
 @click.command()
-@options.data_dir
-@click.option(
-    "--vocab-size",
-    type=options.Bounded(1, 2**31 - 1),
-    metavar="N",
-    default=500,
-    help="Adjusted if the text cannot support it.",
-)
+@flag("vocab_size", option(500, Bounded(1, 2**31 - 1), "Adjusted if the text cannot support it.", metavar="N"))
 @click.option("--bpe-model", type=EXISTING_FILE, help="Use this sentencepiece model instead of training one.")
-@options.max_rejected
-@_exclude
-def bpe(data_dir: Path, vocab_size: int, bpe_model: Path | None, max_rejected: float, exclude: frozenset[str]) -> None:
+@_stage
+def bpe(data: DataDir, tolerance: Tolerance, vocab_size: int, bpe_model: Path | None) -> None:
     """Stage 2: train the tokenizer."""
     from recipe_guard.data.stages.bpe_stage import run_bpe
 
-    with locked(data_dir):
-        run_bpe(DataDir(data_dir), vocab_size, bpe_model, Tolerance(max_rejected, exclude))
+    run_bpe(data, vocab_size, bpe_model, tolerance)
 
 
 @click.command()
-@options.data_dir
-@options.heads
-@options.automatic("--min-duration", NOT_NEGATIVE, "SECONDS", "Leave out shorter utterances.")
-@options.automatic("--max-cut-duration", POSITIVE, "SECONDS", "Leave out longer utterances.")
-@options.automatic("--min-tokens-per-second", NOT_NEGATIVE, "RATE", "Leave out sparser transcripts.")
-@options.automatic("--max-tokens-per-second", POSITIVE, "RATE", "Leave out denser transcripts.")
-@options.max_rejected
-@_exclude
-def limits(
-    data_dir: Path, heads: tuple[str, ...], max_rejected: float, exclude: frozenset[str], **requested: float | None
-) -> None:
+@flag("heads", heads_option())
+@flag("min_duration", automatic(NOT_NEGATIVE, "SECONDS", "Leave out shorter utterances."))
+@flag("max_cut_duration", automatic(POSITIVE, "SECONDS", "Leave out longer utterances."))
+@flag("min_tokens_per_second", automatic(NOT_NEGATIVE, "RATE", "Leave out sparser transcripts."))
+@flag("max_tokens_per_second", automatic(POSITIVE, "RATE", "Leave out denser transcripts."))
+@_stage
+def limits(data: DataDir, tolerance: Tolerance, heads: tuple[str, ...], **requested: float | None) -> None:
     """Stage 3: derive the limits for train and dev. Shows what they cost."""
     from recipe_guard.data.stages.limits_stage import run_limits
 
-    with locked(data_dir):
-        run_limits(DataDir(data_dir), heads, requested, Tolerance(max_rejected, exclude))
+    run_limits(data, heads, requested, tolerance)
 
 
 @click.command()
-@options.data_dir
-@options.automatic("--shard-size", COUNT, "N", "Cuts in a shard: 1,000, or fewer in a small corpus.")
-@options.max_rejected
-@_nj
-@_executor
-def shar(data_dir: Path, shard_size: int | None, max_rejected: float, nj: int, executor: str | None) -> None:
+@flag("shard_size", automatic(COUNT, "N", "Cuts in a shard: 1,000, or fewer in a small corpus."))
+@takes(_Jobs)
+@_data_dir
+@_max_rejected
+def shar(jobs: _Jobs, data_dir: Path, shard_size: int | None, max_rejected: float) -> None:
     """Stage 4: shuffle train into lhotse Shar shards."""
     from recipe_guard.data.stages.shar_stage import run_shar
 
     with locked(data_dir):
-        run_shar(DataDir(data_dir), shard_size, _workers(nj, executor, data_dir), max_rejected)
+        run_shar(DataDir(data_dir), shard_size, jobs.workers(data_dir), max_rejected)
 
 
 COMMANDS = (corpus, import_, fbank, bpe, limits, shar)

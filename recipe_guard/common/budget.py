@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from recipe_guard.common.console import hours, plural
 
-DEFAULT_MAX_REJECTED = 0.05
 _FEWEST_THAT_STOP = 3  # one or two bad files are a large share of a tiny split, yet no sign of a broken one
 
 

@@ -12,6 +12,7 @@ from recipe_guard.common.faults import Verdict, rejected
 from recipe_guard.common.feasibility import SHORTEST_INPUT_FRAMES, length_fault
 from recipe_guard.common.features import FRAME_SECONDS, num_frames
 from recipe_guard.common.files import Json, read_json
+from recipe_guard.common.options import flag_of
 
 # Each threshold, by the code of what it rejects. Its flag has the same name.
 THRESHOLDS = {
@@ -132,7 +133,3 @@ class Limits:
             return cls(**thresholds, excluded=frozenset(stored["excluded"]["ids"]))
         except (KeyError, TypeError, ValueError) as error:
             raise RecipeError(f"{path} is not a limits file ({error!r}). Name DATA/limits.json.") from None
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -1,21 +1,34 @@
-"""What a user can ask of import. The command line takes its defaults from here."""
+"""What a user can ask of preparation."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import click
+
+from recipe_guard.common.options import EXISTING_FOLDER, NOT_NEGATIVE, POSITIVE, option, switch
+
+_CASES = {"false": None, "true": "upper", "upper": "upper", "lower": "lower"}
+
 
 @dataclass(frozen=True)
 class AudioOptions:
-    allow_pipes: bool = True
-    pipe_timeout: float = 600.0  # seconds
-    max_recording_hours: float = 12.0
+    allow_pipes: bool = switch(True, "Run the commands in wav.scp.")
+    pipe_timeout: float = option(600.0, POSITIVE, "Seconds that one command may take.")
+    max_recording_hours: float = option(12.0, POSITIVE, "Refuse a longer recording.")
 
 
 @dataclass(frozen=True)
 class ImportOptions:
-    audio_root: Path | None = None
-    channel: int | None = None  # for utterances that name none
-    max_overrun: float = 0.1  # seconds
-    allow_empty_text: bool = False
-    normalize_case: str | None = None  # "upper" or "lower"; None leaves the text alone
+    audio_root: Path | None = option(None, EXISTING_FOLDER, "Where relative audio paths start.")
+    channel: int | None = option(None, click.IntRange(0), "The channel to use, from 0. [default: mix them down]")
+    max_overrun: float = option(0.1, NOT_NEGATIVE, "Clamp a segment that overruns by up to so many seconds.")
+    allow_empty_text: bool = switch(False, "Keep train and dev utterances without words.")
+    normalize_case: str | None = option(
+        None,
+        click.Choice(list(_CASES)),
+        "Fold case and drop punctuation.",
+        flag="--normalize-text",
+        default="false",
+        callback=lambda _, __, name: _CASES[name],
+    )
     audio: AudioOptions = field(default_factory=AudioOptions)

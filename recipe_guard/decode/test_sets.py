@@ -1,43 +1,67 @@
 """Decoding the prepared test sets, in workers and on ranks, so that a killed run carries on."""
 
+import itertools
 import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import click
 import torch
 from lhotse.cut.set import deserialize_cut
 
 from recipe_guard.common.console import plural, progress
-from recipe_guard.common.errors import UsageError
+from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import Json, digest
 from recipe_guard.common.journal import Journal
+from recipe_guard.common.options import Folders
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
+from recipe_guard.decode.options import Averaging, SearchOptions
 from recipe_guard.decode.recognizer import Recognizer
 from recipe_guard.loading.buckets import longest_first
 from recipe_guard.loading.loader import load_features
 from recipe_guard.runtime.failures import describe
 from recipe_guard.runtime.halving import in_halves
-from recipe_guard.runtime.launch import local_rank, require_same
-from recipe_guard.runtime.ranks import Ranks
+from recipe_guard.runtime.launch import is_a_rank, local_rank, process_group, require_same
+from recipe_guard.runtime.ranks import Ranks, writing_to
 from recipe_guard.runtime.worker_pool import Failure, share_out
-from recipe_guard.scoring.coverage import Coverage
+from recipe_guard.scoring.coverage import Coverage, choose_splits
+from recipe_guard.scoring.error_rates import headline
 
 log = logging.getLogger(__name__)
 
+_LONGEST_WAIT_FOR_A_RANK = timedelta(days=1)  # ranks meet only when they have finished a split
 
-def choose_splits(data: DataDir, requested: Sequence[str]) -> list[str]:
-    """By default every test set, or dev if there is none."""
-    held_out = [split for split in data.splits() if split != "train"]
-    if unknown := [split for split in requested if split not in held_out]:
-        raise UsageError(f"{data.root} has no split {unknown[0]} to decode. It has: {', '.join(held_out) or 'none'}.")
-    tests = [split for split in held_out if split != "dev"]
-    if not requested and not tests:
-        log.warning("There is no test set, so " + ("dev is decoded." if held_out else "nothing is decoded."))
-    return list(requested) or tests or held_out
+
+def decode_test_sets(
+    folders: Folders,
+    averaging: Averaging,
+    search: SearchOptions,
+    decoding_method: Sequence[str],
+    splits: Sequence[str],
+    bpe_model: Path | None,
+    world_size: int,
+    allow_missing: bool,
+) -> None:
+    data, exp_dir, world_size = DataDir(folders.data_dir), folders.exp_dir, 1 if is_a_rank() else world_size
+    threads = max(1, torch.get_num_threads() // world_size)
+    torch.set_num_threads(1)  # OpenMP's threads do not survive the fork of a worker
+    splits, complaints = choose_splits(data, splits), []
+    recognizer = Recognizer(exp_dir, bpe_model or data.prepared(data.bpe_model), averaging.epoch, averaging.avg, search)
+    # Over gloo, since the GPUs belong to the workers.
+    with process_group("gloo", _LONGEST_WAIT_FOR_A_RANK), writing_to(exp_dir / "decode", exp_dir, "decode") as ranks:
+        log.info(f"Averaging {', '.join(path.name for path in recognizer.checkpoints)}.")
+        for method, split in itertools.product(recognizer.methods(decoding_method), splits):
+            decoder = SplitDecoder(recognizer, method, data, split, exp_dir)
+            if result := decoder.run(ranks, world_size, threads):
+                click.echo(f"{split}, {method}: {headline(result)}")
+                complaints += decoder.coverage.complaints((), result, allow_missing)
+    if complaints:
+        raise RecipeError(" ".join(dict.fromkeys(complaints)))
 
 
 def _merged(ranks: Ranks, own: dict[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
-from recipe_guard.common.budget import DEFAULT_MAX_REJECTED
+import click
+
+from recipe_guard.common.options import COUNT, NOT_NEGATIVE, Number, option
 
 
 @dataclass(frozen=True)
 class Policy:
     """When a `Guard` stops the run."""
 
-    on_bad_batch: str = "skip"  # "skip" trains on the rest of the batch; "raise" stops at the first fault
-    max_rejected: float = DEFAULT_MAX_REJECTED  # share of a split's utterances or hours; 1 never stops
-    max_failed_steps: int = 10  # in a row
-    max_saved_mb: float = 500.0  # of offending batches on disk
+    on_bad_batch: str = option("skip", click.Choice(["skip", "raise"]), "Train on the rest of the batch, or stop.")
+    max_rejected: float = option(
+        0.05, Number(0, 1), "Stop when a split loses more than this share of its utterances or hours. 1 never stops."
+    )
+    max_failed_steps: int = option(10, COUNT, "In a row, before stopping.")
+    max_saved_mb: float = option(500.0, NOT_NEGATIVE, "Disk for saved batches.")
 
     def __post_init__(self) -> None:
         if self.on_bad_batch not in ("skip", "raise"):

@@ -6,6 +6,7 @@ import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch.multiprocessing import ProcessExitedException
@@ -28,22 +29,22 @@ _NEEDED = {
 }
 
 
-def dry_run(options: ExecOptions) -> Checklist:
-    if not (kind := _kind_of(options)):
-        raise RecipeError(_nothing_attaches(options))
-    return _attach(kind, options)[2]
+def dry_run(path: Path, options: ExecOptions) -> Checklist:
+    if not (kind := _kind_of(path, options)):
+        raise RecipeError(_nothing_attaches(path))
+    return _attach(kind, path, options)[2]
 
 
-def execute(options: ExecOptions, arguments: Sequence[str]) -> None:
-    sys.argv = [str(options.script), *arguments]
-    kind = _kind_of(options)
+def execute(path: Path, options: ExecOptions, arguments: Sequence[str]) -> None:
+    sys.argv = [str(path), *arguments]
+    kind = _kind_of(path, options)
     if not kind:
-        _run_unguarded(options)
+        _run_unguarded(path, options)
         return
-    script, guards, _ = _attach(kind, options)
+    script, guards, _ = _attach(kind, path, options)
     if isinstance(guards, Training):
         # The script hands `run` to torch.multiprocessing, which pickles it for each rank.
-        vars(script.module)["run"] = functools.partial(_run_rank, options)
+        vars(script.module)["run"] = functools.partial(_run_rank, path, options)
     try:
         with _tokenizer_errors_explained():
             script.module.main()
@@ -55,11 +56,11 @@ def execute(options: ExecOptions, arguments: Sequence[str]) -> None:
         guards.finish()
 
 
-def _run_rank(options: ExecOptions, rank: int, world_size: int, args: Any) -> None:
+def _run_rank(path: Path, options: ExecOptions, rank: int, world_size: int, args: Any) -> None:
     if not logging.getLogger("recipe_guard").handlers:  # a new process
         log_to_console()
     with exiting_on_errors(), _tokenizer_errors_explained():
-        _attach(Training, options)[1].run(rank, world_size, args)
+        _attach(Training, path, options)[1].run(rank, world_size, args)
 
 
 @contextmanager
@@ -73,9 +74,9 @@ def _tokenizer_errors_explained() -> Iterator[None]:
 
 
 @functools.cache
-def _attach(kind: Callable[..., Any], options: ExecOptions) -> tuple[Script, Any, Checklist]:
-    script = Script(options.script, options.backend)
-    checklist = Checklist(f"Guards for {options.script}, with {script.k2}:")
+def _attach(kind: Callable[..., Any], path: Path, options: ExecOptions) -> tuple[Script, Any, Checklist]:
+    script = Script(path, options.backend)
+    checklist = Checklist(f"Guards for {path}, with {script.k2}:")
     guards = kind(script, options, checklist)
     forbid_lazy_indexing()
     lexicon.do_without_graphs(script)
@@ -90,8 +91,8 @@ def _attach(kind: Callable[..., Any], options: ExecOptions) -> tuple[Script, Any
     return script, guards, checklist
 
 
-def _kind_of(options: ExecOptions) -> type | None:
-    names = top_level_names(options.script)
+def _kind_of(path: Path, options: ExecOptions) -> type | None:
+    names = top_level_names(path)
     kind = next((kind for kind, needed in _NEEDED.items() if needed <= names), None)
     given = {"--train-cuts": options.train_cuts, "--limits": options.limits}
     unusable = {"--test-cuts": options.test_cuts} if kind is Training else given
@@ -99,19 +100,19 @@ def _kind_of(options: ExecOptions) -> type | None:
         unusable |= {"--dev-cuts": options.dev_cuts, "--test-cuts": options.test_cuts}
     if flag := next((flag for flag, value in unusable.items() if value), None):
         what = f"a {kind.__name__.lower()} script" if kind else "neither a training nor a decoding script"
-        raise UsageError(f"{flag} would have no effect: {options.script} is {what}.")
+        raise UsageError(f"{flag} would have no effect: {path} is {what}.")
     return kind
 
 
-def _nothing_attaches(options: ExecOptions) -> str:
-    names = top_level_names(options.script)
+def _nothing_attaches(path: Path) -> str:
+    names = top_level_names(path)
     lacks = [f"for {kind.__name__.lower()} it lacks {', '.join(sorted(_NEEDED[kind] - names))}" for kind in _NEEDED]
-    return f"No guard attaches to {options.script}: {'; '.join(lacks)}."
+    return f"No guard attaches to {path}: {'; '.join(lacks)}."
 
 
-def _run_unguarded(options: ExecOptions) -> None:
+def _run_unguarded(path: Path, options: ExecOptions) -> None:
     """Such as export.py, which may still want the stand-in for k2."""
-    k2 = prepare_process(options.script, options.backend)
+    k2 = prepare_process(path, options.backend)
     forbid_lazy_indexing()
-    log.warning(f"{_nothing_attaches(options)} Running it as it is, with {k2}.")
-    runpy.run_path(str(options.script), run_name="__main__")
+    log.warning(f"{_nothing_attaches(path)} Running it as it is, with {k2}.")
+    runpy.run_path(str(path), run_name="__main__")

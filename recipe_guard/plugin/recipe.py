@@ -1,6 +1,8 @@
 """From prepared data to an icefall recipe's command lines, for `run.sh --icefall-recipe`."""
 
 import ast
+import difflib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,10 +10,12 @@ from typing import Any
 
 from recipe_guard.common.errors import RecipeError, UsageError, first_line
 from recipe_guard.common.files import numbered, numbered_lines, write_bytes
+from recipe_guard.common.options import Folders, flag_of
 from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.plugin.script.patching import parse
+from recipe_guard.scoring.coverage import choose_splits
 
 _BATCHES_IN_AN_EPOCH = 50  # at the least, when the batch size is ours to choose
 _SMALLEST_MAX_DURATION, _USUAL_MAX_DURATION = 10, 200
@@ -23,15 +27,15 @@ _TRAINED_IN = ("--context-size", "--num-decoder-layers")  # model flags that scr
 class Recipe:
     """A folder such as egs/librispeech/ASR/zipformer. Each command is the arguments of `recipe-guard exec`."""
 
-    def __init__(self, folder: Path, data: DataDir, exp_dir: Path) -> None:
-        self._folder, self._data, self._exp_dir = folder, data, exp_dir
+    def __init__(self, folder: Path, folders: Folders) -> None:
+        self._folder, self._data, self._exp_dir = folder, DataDir(folders.data_dir), folders.exp_dir
         self._train_script = folder / "train.py"
         if not self._train_script.is_file():
             raise UsageError(f"{folder} has no train.py. Name a folder such as egs/librispeech/ASR/zipformer.")
 
     def training(self, settings: Mapping[str, Any], flags: Sequence[str]) -> list[str]:
-        """`settings` are run.sh's, by icefall's flag. The user's `flags` come last, and so win."""
-        data = self._data
+        """`settings` are run.sh's. The user's `flags` come last, and so win."""
+        data, settings = self._data, _by_flag(settings)
         if "dev" not in data.splits():
             raise UsageError(f"icefall's recipes need a dev set, and {data.root} has none. Name one with --dev.")
         known = self._flags_of(self._train_script)
@@ -45,24 +49,34 @@ class Recipe:
         train_cuts = data.train_manifests()
         ours = {"--train-cuts": train_cuts, "--dev-cuts": data.cuts("dev"), "--limits": data.prepared(data.limits)}
         its = self._places() | {"--max-duration": self._max_duration()} | self._resumption(known)
-        its |= {flag: value for flag, value in settings.items() if value is not None}
-        return [*_spell(ours), str(self._train_script), *_spell(its, known), *flags]
+        return [*_spell(ours), str(self._train_script), *_spell(its | settings, known), *flags]
+
+    def check_training_flags(self, flags: Sequence[str]) -> None:
+        """A mistyped flag would otherwise show only after preparation. argparse takes any unambiguous beginning."""
+        near = [
+            *self._train_script.resolve().parent.glob("*.py"),
+            *self._train_script.resolve().parents[1].glob("local/*.py"),
+        ]
+        for name in (each.partition("=")[0] for each in flags if each.startswith("--") and each != "--help"):
+            if not any(_mentions(file, f'"{name}') or _mentions(file, f"'{name}") for file in near if file.exists()):
+                close = difflib.get_close_matches(name, self._flags_of(self._train_script), n=1)
+                raise UsageError(f"{self._train_script} has no {name}." + (f" Is it {close[0]}?" if close else ""))
 
     def decodings(
-        self, split: str, methods: Sequence[str], settings: Mapping[str, Any], flags: Sequence[str]
+        self, splits: Sequence[str], methods: Sequence[str], settings: Mapping[str, Any], flags: Sequence[str]
     ) -> Iterator[list[str]]:
-        epoch = settings.get("--epoch")
-        epoch = self._last_epoch() if epoch is None else epoch
+        splits, settings = choose_splits(self._data, splits), _by_flag(settings)
+        epoch = settings.get("--epoch", max(numbered(self._exp_dir, "epoch"), default=None))
         if epoch is None:
             raise RecipeError(f"{self._exp_dir} has no epoch-N.pt. Train first.")
         trained = _load(self._exp_dir / f"epoch-{epoch}.pt")
         self._check_tokenizer()
         scripts = self.scripts_for(methods or self._default_methods(trained))
         of_the_model, max_duration = self._places() | self._model_flags(trained), self._max_duration()
-        for method, script in scripts.items():
+        for split, (method, script) in itertools.product(splits, scripts.items()):
             its = of_the_model | {"--avg": 1, "--use-averaged-model": False}
             its |= {"--decoding-method": method, "--method": method, "--max-duration": max_duration}
-            its |= {flag: value for flag, value in settings.items() if value is not None} | {"--epoch": epoch}
+            its |= settings | {"--epoch": epoch}
             known = self._flags_of(script)
             if _mentions(script, "add_model_arguments"):
                 known |= _declared_flags(self._train_script, "add_model_arguments")
@@ -88,9 +102,6 @@ class Recipe:
         seconds = [row.seconds for row in read_ledger(self._data.ledger("train")) if row.status != "rejected"]
         wanted = max(sum(seconds) / _BATCHES_IN_AN_EPOCH, _SMALLEST_MAX_DURATION, *seconds)
         return min(math.ceil(wanted), _USUAL_MAX_DURATION)
-
-    def _last_epoch(self) -> int | None:
-        return max(numbered(self._exp_dir, "epoch"), default=None)
 
     def _resumption(self, known: set[str]) -> dict[str, Any]:
         epochs, steps = numbered(self._exp_dir, "epoch"), numbered(self._exp_dir, "checkpoint")
@@ -135,6 +146,12 @@ class Recipe:
                 limited = [choice for choice in choices.split(",") if choice != "-1"] or ["-1"]
                 values[flag] = limited[len(limited) // 2]
         return {flag: value for flag, value in values.items() if isinstance(value, str | int | float)}
+
+
+def _by_flag(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What is `auto` or off is left to the recipe. Its --max-duration is a whole number."""
+    given = {flag_of(name): value for name, value in settings.items() if value is not None and value is not False}
+    return {flag: math.ceil(value) if isinstance(value, float) else value for flag, value in given.items()}
 
 
 def _spell(values: Mapping[str, Any], known: Iterable[str] | None = None) -> list[str]:

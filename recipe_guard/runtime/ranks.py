@@ -1,15 +1,19 @@
 """Keeping ranks in step: each works alone, then all vote, then one reduction joins their gradients."""
 
+import logging
 import pickle
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from recipe_guard.common.console import log_to_console, log_to_file
 from recipe_guard.common.errors import RecipeError, first_line
+from recipe_guard.common.files import locked, remove_partial_files
 from recipe_guard.runtime import gloo_threads
 
 T = TypeVar("T")
@@ -68,3 +72,16 @@ class Ranks:
         except RuntimeError as error:
             reason = first_line(error)
             raise RecipeError(f"Rank {self.rank} lost contact with another rank: {reason}") from error
+
+
+@contextmanager
+def writing_to(folder: Path, exp_dir: Path, log_name: str) -> Iterator[Ranks]:
+    """Rank 0 locks the folder and keeps the log. The others only warn."""
+    ranks = Ranks()
+    with locked(folder) if ranks.rank == 0 else nullcontext():
+        if ranks.rank == 0:
+            remove_partial_files(folder)
+            log_to_file(exp_dir / "log", log_name)
+        else:
+            log_to_console(logging.WARNING)
+        yield ranks

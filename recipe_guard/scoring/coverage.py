@@ -1,11 +1,12 @@
 """Checking every id of a test set off against the set as the user gave it, before any error rate is printed."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from recipe_guard.common.console import plural, some
+from recipe_guard.common.errors import UsageError
 from recipe_guard.common.files import Json
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
@@ -16,6 +17,17 @@ from recipe_guard.scoring.result_files import write_results
 log = logging.getLogger(__name__)
 
 _FAILURES_SHOWN = 10
+
+
+def choose_splits(data: DataDir, requested: Sequence[str]) -> list[str]:
+    """By default every test set, or dev if there is none."""
+    held_out = [split for split in data.splits() if split != "train"]
+    if unknown := [split for split in requested if split not in held_out]:
+        raise UsageError(f"{data.root} has no split {unknown[0]} to decode. It has: {', '.join(held_out) or 'none'}.")
+    tests = [split for split in held_out if split != "dev"]
+    if not requested and not tests:
+        log.warning("There is no test set, so " + ("dev is decoded." if held_out else "nothing is decoded."))
+    return list(requested) or tests or held_out
 
 
 @dataclass
@@ -41,11 +53,11 @@ class Coverage:
         self.texts.setdefault(name, "")
         self.why_missing.setdefault(name, reason)
 
-    def score(self, hypotheses: Mapping[str, str], folder: Path, how: Json) -> Json:
+    def score(self, hypotheses: Mapping[str, str], folder: Path | None, how: Json) -> Json:
         """Write the results, with `how` they were decoded. What has no hypothesis counts as deleted."""
         found = {name: hypotheses[name] for name in self.texts if name in hypotheses and name not in self.why_missing}
         for name in sorted(self.texts.keys() - found.keys()):
-            self.lose(name, "the search returned no result for it")
+            self.lose(name, "there is no hypothesis for it")
         for name, reason in list(self.why_missing.items())[:_FAILURES_SHOWN]:
             log.warning(f"{self.name}: {name} was not decoded: {reason}")
         scored = error_rates.align(self.texts, found, self.speakers)
@@ -53,7 +65,8 @@ class Coverage:
         result = error_rates.score(scored) | {"why_missing": self.why_missing, "audio_seconds": audio_seconds} | how
         if self.prepared_as:
             result["references"] = self.prepared_as
-        write_results(folder, scored, result)
+        if folder:
+            write_results(folder, scored, result)
         return result
 
     def complaints(self, answered: Collection[str], result: Json, allow_missing: bool) -> list[str]:

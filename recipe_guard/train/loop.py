@@ -2,21 +2,21 @@
 
 import logging
 import signal
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 
 import torch
 
 from recipe_guard.common.batch import Batch
-from recipe_guard.common.console import log_to_console, log_to_file, progress
+from recipe_guard.common.console import progress
 from recipe_guard.common.errors import ModelFailed, RecipeError, TrainingStopped
-from recipe_guard.common.files import locked, numbered, remove_partial_files
+from recipe_guard.common.files import numbered
 from recipe_guard.loading.buckets import Buckets
 from recipe_guard.loading.loader import Augmentation
 from recipe_guard.runtime.devices import own_device
 from recipe_guard.runtime.failures import is_fatal
 from recipe_guard.runtime.loader_workers import explain_worker_deaths
 from recipe_guard.runtime.random_streams import seed_everything
-from recipe_guard.runtime.ranks import Ranks
+from recipe_guard.runtime.ranks import writing_to
 from recipe_guard.train import saving
 from recipe_guard.train.feeds import Position
 from recipe_guard.train.monitor import Monitor
@@ -27,23 +27,20 @@ log = logging.getLogger(__name__)
 
 
 def train(options: TrainOptions) -> None:
-    with own_device() as device, ExitStack() as stack:
+    with (
+        own_device() as device,
+        explain_worker_deaths(),
+        writing_to(options.exp_dir, options.exp_dir, "train") as ranks,
+    ):
         # Tiny gradients and Adam's squares of them would otherwise slow a CPU to a crawl.
         torch.set_flush_denormal(True)
-        stack.enter_context(explain_worker_deaths())
-        ranks = Ranks()
-        if ranks.rank == 0:
-            stack.enter_context(locked(options.exp_dir))
-            remove_partial_files(options.exp_dir)
-            log_to_file(options.exp_dir / "log", "train")
-        else:
-            log_to_console(logging.WARNING)
         run = Run(options, device, ranks)
         if ranks.rank == 0:
             saving.write_run(options.exp_dir, run.model.settings, run.tokenizer, options.seed, options.precision)
         curves = options.exp_dir / "tensorboard" if options.tensorboard and ranks.rank == 0 else None
         monitor = Monitor(curves, run.position.step + 1, options.exp_dir if ranks.rank == 0 else None)
-        Loop(run, stack.enter_context(closing(monitor))).train()
+        with closing(monitor):
+            Loop(run, monitor).train()
 
 
 class Loop:

@@ -1,36 +1,31 @@
-"""What a user can ask of training. None stands for `auto`."""
+"""What a user can ask of the recipe's own trainer."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from recipe_guard.guards.policy import Policy
+import click
+
+from recipe_guard.common.options import COUNT, POSITIVE, Folders, Number, automatic, heads_option, option, switch
+from recipe_guard.data.layout import DEFAULT_BUFFER_SIZE
+from recipe_guard.guards.options import RunOptions, StepOptions
+from recipe_guard.models.settings import PRESETS
 
 
-@dataclass(frozen=True)
-class TrainOptions:
-    data_dir: Path
-    exp_dir: Path
-    heads: tuple[str, ...]
-    size: str | None
-    num_epochs: int | None
-    max_duration: float | None  # padded seconds in one rank's batch
-    num_buckets: int
-    shar: bool
-    buffer_size: int  # cuts, for each reader of shards
-    base_lr: float | None
-    warm_step: int | None
-    lr_epochs: float | None
-    dropout: float
-    enable_spec_aug: bool
-    backend: str
-    precision: str  # "fp32", "fp16" or "bf16"
-    memory_limit: float | None  # GiB
-    seed: int
-    num_workers: int | None
-    save_every_n: int
-    keep_last_k: int
-    log_interval: int
-    valid_interval: int
-    tensorboard: bool
-    guards: bool
-    policy: Policy
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(StepOptions, RunOptions, Folders):
+    heads: tuple[str, ...] = heads_option()
+    size: str | None = automatic(
+        click.Choice(list(PRESETS)), "|".join(PRESETS), "auto goes by the hours and the device."
+    )
+    num_buckets: int = option(30, COUNT, "At most; a small corpus gets fewer.")
+    shar: bool = switch(False, "Stream train from the shards of `recipe-guard prepare --shar true`.")
+    buffer_size: int = option(DEFAULT_BUFFER_SIZE, COUNT, "Cuts that a reader of shards shuffles.")
+    base_lr: float | None = automatic(POSITIVE, "RATE", "The peak learning rate.")
+    warm_step: int | None = automatic(click.IntRange(0), "N", "Steps of warm-up.")
+    lr_epochs: float | None = automatic(POSITIVE, "N", "Epochs after which the learning rate falls as 1/epoch.")
+    dropout: float = option(0.1, Number(0, 1, max_open=True), "In the encoder.")
+    enable_spec_aug: bool = switch(True, "Apply SpecAugment.")
+    num_workers: int | None = automatic(click.IntRange(0), "N", "Loader processes: 4 beside a GPU, else none.")
+    log_interval: int = option(100, COUNT, "Steps between loss lines.")
+    valid_interval: int = option(3000, COUNT, "Steps between validations within an epoch.")
+    tensorboard: bool = switch(True, "Write curves to EXP/tensorboard.")
+    guards: bool = switch(True, "Check each step. The limits apply either way.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from recipe_guard.common.console import plural
 from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.options import flag_of
 from recipe_guard.plugin.script.loaders import guard_dataset, refuse_concatenation
 from recipe_guard.plugin.script.patching import Arguments
 from recipe_guard.plugin.train.cuts import ScriptCuts
@@ -65,7 +66,7 @@ class TrainingLoaders:
             dry_run = trial() or dry_run
             batched = sum(self._state.rules.ranks.gather(dry_run.batched))
         if changes:
-            flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
+            flags = " ".join(f"{flag_of(name)} {value}" for name, value in changes.items())
             log.warning(
                 f"Sampler dry run: an epoch would have held {at_first:,} of {plural(total, 'utterance')}. "
                 f"Using {flags}, with which it holds {batched:,}."

@@ -1,0 +1,41 @@
+"""What a user can ask of either trainer: this recipe's, or an icefall recipe's."""
+
+from dataclasses import dataclass, field
+
+import click
+
+from recipe_guard.common.options import COUNT, POSITIVE, Bounded, automatic, backend_option, option, switch
+from recipe_guard.guards.policy import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """These are ours to apply, whichever the trainer."""
+
+    backend: str = backend_option()
+    memory_limit: float | None = option(None, POSITIVE, "Cap the CUDA memory of each rank.", metavar="GIB")
+    policy: Policy = field(default_factory=Policy)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """icefall's scripts have flags of the same names."""
+
+    num_epochs: int | None = automatic(COUNT, "N", "Raise it to extend a finished run.")
+    max_duration: float | None = automatic(POSITIVE, "SECONDS", "Padded seconds in one rank's batch.")
+    world_size: int = option(1, COUNT, "Ranks to start on this machine, one for each GPU.")
+    use_fp16: bool = switch(False, "Mixed precision with float16 and a gradient scale.")
+    use_bf16: bool = switch(False, "Mixed precision with bfloat16.")
+    seed: int = option(
+        42, Bounded(-(2**63), 2**64 - 1), "For the weights, the order and the augmentation.", metavar="N"
+    )
+    save_every_n: int = option(2000, COUNT, "Steps between checkpoint-N.pt files.")
+    keep_last_k: int = option(5, COUNT, "checkpoint-N.pt files to keep. Every epoch-N.pt stays.")
+
+    def __post_init__(self) -> None:
+        if self.use_fp16 and self.use_bf16:
+            raise click.UsageError("Choose one of --use-fp16 and --use-bf16.")
+
+    @property
+    def precision(self) -> str:
+        return "fp16" if self.use_fp16 else "bf16" if self.use_bf16 else "fp32"
