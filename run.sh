@@ -21,6 +21,7 @@ num_epochs=auto      # Raise it to extend a finished run
 max_duration=auto    # Padded seconds in a batch. auto measures what fits
 world_size=1         # Ranks to start, one for each GPU
 backend=auto         # k2 or builtin. auto uses k2 if it imports
+accelerate=auto      # Replace an icefall recipe's costly parts with faster equals. auto is true on CUDA
 use_fp16=false       # Mixed precision with float16
 use_bf16=false       # Mixed precision with bfloat16
 memory_limit=        # Cap each rank's CUDA memory, in GiB

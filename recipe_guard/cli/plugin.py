@@ -24,8 +24,8 @@ from recipe_guard.common.options import (
     takes,
 )
 from recipe_guard.decode.options import Averaging, SearchOptions
-from recipe_guard.guards.options import RunOptions, StepOptions
-from recipe_guard.plugin.options import ExecOptions
+from recipe_guard.guards.options import RunOptions
+from recipe_guard.plugin.options import ExecOptions, PluginOptions
 from recipe_guard.scoring.options import CoverageOptions
 
 log = logging.getLogger(__name__)
@@ -51,10 +51,10 @@ def execute(options: ExecOptions, script: Path, arguments: tuple[str, ...], dry_
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
 @takes(Folders)
 @takes(RunOptions)
-@takes(StepOptions)
+@takes(PluginOptions)
 @check_options
 def icefall_train(
-    folders: Folders, its: RunOptions, ours: StepOptions, recipe: Path, flags: tuple[str, ...], check_options: bool
+    folders: Folders, its: RunOptions, ours: PluginOptions, recipe: Path, flags: tuple[str, ...], check_options: bool
 ) -> None:
     """Train an icefall recipe on prepared data, or resume. FLAGS, after --, go to its train.py."""
     from recipe_guard.plugin.recipe import Recipe

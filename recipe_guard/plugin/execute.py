@@ -9,11 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.multiprocessing import ProcessExitedException
 
 from recipe_guard.common.console import log_to_console, share_log_files
 from recipe_guard.common.errors import RecipeError, UsageError, exiting_on_errors
 from recipe_guard.data.shar.indexing import forbid_lazy_indexing
+from recipe_guard.plugin.accelerate import accelerate
 from recipe_guard.plugin.decode.decoding import Decoding
 from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script import lexicon
@@ -77,6 +79,8 @@ def _tokenizer_errors_explained() -> Iterator[None]:
 def _attach(kind: Callable[..., Any], path: Path, options: ExecOptions) -> tuple[Script, Any, Checklist]:
     script = Script(path, options.backend)
     checklist = Checklist(f"Guards for {path}, with {script.k2}:")
+    if kind is Training and (torch.cuda.is_available() if options.accelerate is None else options.accelerate):
+        accelerate(script, checklist)
     guards = kind(script, options, checklist)
     forbid_lazy_indexing()
     lexicon.do_without_graphs(script)

@@ -3,13 +3,22 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from recipe_guard.common.options import EXISTING_FILE, option
+import click
+
+from recipe_guard.common.options import EXISTING_FILE, automatic, option
 from recipe_guard.guards.options import StepOptions
 from recipe_guard.scoring.options import CoverageOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExecOptions(CoverageOptions, StepOptions):
+class PluginOptions(StepOptions):
+    accelerate: bool | None = automatic(
+        click.BOOL, "true|false", "Replace an icefall recipe's costly parts with faster equals. auto is true on CUDA."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecOptions(CoverageOptions, PluginOptions):
     train_cuts: tuple[Path, ...] = option((), EXISTING_FILE, "Train on these instead. May be repeated.")
     dev_cuts: tuple[Path, ...] = option((), EXISTING_FILE, "Validate on these instead. May be repeated.")
     test_cuts: Path | None = option(None, EXISTING_FILE, "Decode these instead.")
