@@ -28,7 +28,7 @@ def plant(tmp_path, monkeypatch):
         (tmp_path / name / "__init__.py").write_text(code)
         if version:
             (info := tmp_path / f"{name}-{version}.dist-info").mkdir()
-            requirement = f"Requires-Dist: {requires}\n" * bool(requires)
+            requirement = f"Requires-Dist: {requires}\n" if requires else ""
             (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n{requirement}")
 
     return package
@@ -56,6 +56,11 @@ def test_a_torch_that_aborts_is_survived(plant):
     assert "--force-reinstall" in output
 
 
+def test_a_broken_torch_is_reinstalled_in_the_same_build(plant):
+    plant("torch", "raise OSError('libcudnn.so.9: cannot open')", "2.6.0+cu118")
+    assert "--no-deps torch==2.6.0+cu118 " in checks.check_torch(try_probe("torch")).fix
+
+
 @pytest.mark.parametrize(
     ("code", "version", "requires", "expected"),
     [
@@ -64,6 +69,7 @@ def test_a_torch_that_aborts_is_survived(plant):
         ("raise ImportError('undefined symbol')", "1.24.4", "torch (==1.8.0)", "built for torch 1.8.0, but this is"),
         ("raise ModuleNotFoundError(name='_k2')", "1.23.4", "", "has no binary for Python"),
         ("raise OSError('libcudart.so.11.0: cannot open')", "1.24.4", "", "libcudart.so.11.0"),
+        ("raise ImportError", "1.24.4.dev20250715+cuda12.6.torch2.7.1", "", "CUDA 12.6, but torch 2.7.1+cu128 for"),
         ("raise AttributeError", "1.17", "", "too old"),
     ],
 )
@@ -101,15 +107,17 @@ def test_the_k2_install_line_picks_the_newest_build_for_this_torch_and_python(tm
 
 
 @pytest.mark.parametrize(
-    ("code", "torch_version", "fix"),
+    ("code", "version", "torch_version", "fix"),
     [
-        ("import a_package_that_lhotse_forgot", "2.7.1", "install a_package_that_lhotse_forgot"),
-        ("import os; os.abort()", "2.7.1", "--force-reinstall --no-deps lhotse==1.33.0"),
-        ("raise TypeError('Sampler.__init__() missing 1 argument')", "1.13.1", "install lhotse==1.32.1"),
+        ("import a_package_that_lhotse_forgot", "1.33.0", "2.7.1", "install a_package_that_lhotse_forgot"),
+        ("import os; os.abort()", "1.33.0", "2.1.0", "--force-reinstall --no-deps lhotse==1.33.0"),
+        ("raise TypeError('Sampler.__init__() missing 1 argument')", "1.33.0", "1.13.1", "install lhotse==1.32.1"),
+        ("raise TypeError('Sampler.__init__() missing 1 argument')", "1.33.0", "2.0.1", "install lhotse==1.32.1"),
+        ("raise TypeError('object.__init__() takes one argument')", "1.32.1", "2.13.0", "install 'lhotse>=1.33,<2'"),
     ],
 )
-def test_a_broken_lhotse(plant, code, torch_version, fix):
-    plant("lhotse", code, "1.33.0")
+def test_a_broken_lhotse(plant, code, version, torch_version, fix):
+    plant("lhotse", code, version)
     finding = checks.check_lhotse(checks.Torch(torch_version, None), try_probe("lhotse"))
     assert (finding.status, finding.fix.endswith(fix)) == ("PROBLEM", True), finding
 

@@ -10,11 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from recipe_guard.doctor.installs import k2_install, pip, pip_install, release, torch_that_k2_wants, version_of
+from recipe_guard.doctor.installs import (
+    cuda_that_k2_wants,
+    k2_install,
+    pip,
+    pip_install,
+    release,
+    torch_that_k2_wants,
+    version_of,
+)
 from recipe_guard.doctor.trial import Trial, one_line, try_probe, try_program
 
 _OLDEST = {"torch": "1.13", "k2": "1.23.4", "lhotse": "1.32.1"}
-_LAST_LHOTSE_FOR_TORCH_1 = "1.32.1"
+# lhotse's samplers pass torch an argument until this version. torch needed it before 2.1, and has since dropped it.
+_LAST_LHOTSE_FOR_OLD_TORCH = "1.32.1"
 _PYTORCH_BUILDS = "https://pytorch.org/get-started/locally"
 # Each writes a tenth of a second of WAV to a pipe, as a line of wav.scp does.
 _PROGRAMS = {
@@ -69,9 +78,8 @@ def check_torch(trial: Trial) -> Finding:
         text = f"{version} cannot use numpy {numpy or '(none is installed)'}: it {trial.failure}."
         return Finding("torch", "PROBLEM", text, pip_install("numpy<2" if release(version) < (2, 3) else "numpy"))
     if trial.failure:
-        return _broken("torch", version, trial)
-    built = f"CUDA {trial.facts['cuda']}" if trial.facts["cuda"] else "the CPU"
-    return Finding("torch", "ok", f"{version}, built for {built}")
+        return _broken("torch", version_of("torch") or version, trial)
+    return Finding("torch", "ok", f"{version}, built for {_target(trial.facts['cuda'])}")
 
 
 def check_cuda(torch: Torch, trial: Trial, drivers_gpus: list[str]) -> Finding:
@@ -114,6 +122,9 @@ def check_k2(torch: Torch, trial: Trial, has_gpu: bool) -> Finding:
     fix += "\nIf k2-fsa has no build for this torch, stop after the first line: k2 is optional."
     if wanted and release(wanted) != release(torch.version):
         return Finding("k2", "PROBLEM", f"{version} was built for torch {wanted}, but this is {torch.version}.", fix)
+    if trial.failure and (cuda := cuda_that_k2_wants()) and cuda != torch.cuda:
+        text = f"{version} was built for CUDA {cuda}, but torch {torch.version} for {_target(torch.cuda)}."
+        return Finding("k2", "PROBLEM", text, fix)
     if trial.missing == "_k2":
         text = f"{version} has no binary for Python {platform.python_version()}, as after a plain `pip install k2`."
         return Finding("k2", "PROBLEM", text, fix)
@@ -142,16 +153,17 @@ def check_loss(trial: Trial, k2: Finding) -> Finding:
 
 
 def check_lhotse(torch: Torch, trial: Trial) -> Finding:
-    version, is_torch_1 = version_of("lhotse"), release(torch.version) < (2,)
-    install = pip_install(f"lhotse=={_LAST_LHOTSE_FOR_TORCH_1}" if is_torch_1 else f"lhotse>={_OLDEST['lhotse']},<2")
+    version, is_old_torch = version_of("lhotse"), release(torch.version) < (2, 1)
+    install = pip_install(f"lhotse=={_LAST_LHOTSE_FOR_OLD_TORCH}" if is_old_torch else "lhotse>=1.33,<2")
     if trial.missing == "lhotse" and not version:
         return Finding("lhotse", "PROBLEM", "It is not installed.", install)
     if _is_too_old("lhotse", version):
         return _too_old("lhotse", version, install)
     if release(version) >= (2,):
         return Finding("lhotse", "PROBLEM", f"{version} is newer than recipe_guard supports.", install)
-    if trial.failure and is_torch_1 and release(version) > release(_LAST_LHOTSE_FOR_TORCH_1) and not trial.missing:
-        text = f"{version} is too new for torch {torch.version}: it {trial.failure}."
+    is_old_lhotse = release(version) <= release(_LAST_LHOTSE_FOR_OLD_TORCH)
+    if trial.failure and not trial.missing and version and is_old_lhotse != is_old_torch:
+        text = f"{version} is too {'old' if is_old_lhotse else 'new'} for torch {torch.version}: it {trial.failure}."
         return Finding("lhotse", "PROBLEM", text, install)
     return _broken("lhotse", version, trial) if trial.failure else Finding("lhotse", "ok", version)
 
@@ -194,6 +206,10 @@ def check_program(name: str) -> Finding:
     return Finding(name, "ok", path)
 
 
+def _target(cuda: str | None) -> str:
+    return f"CUDA {cuda}" if cuda else "the CPU"
+
+
 def _is_too_old(name: str, version: str) -> bool:
     return () < release(version) < release(_OLDEST[name])
 
@@ -209,4 +225,7 @@ def _broken(name: str, version: str, trial: Trial) -> Finding:
 def _reinstall(name: str, version: str, trial: Trial) -> str:
     if trial.missing and not trial.missing.startswith("_") and not version_of(trial.missing):
         return pip_install(trial.missing)
+    if name == "torch" and "+" in version:  # without its label, pip would bring another build, which k2 refuses
+        where = f"with PyTorch's index for {version.partition('+')[2]} in PIP_EXTRA_INDEX_URL"
+        return f"{pip_install('--force-reinstall', '--no-deps', f'torch=={version}')}   # {where}"
     return pip_install("--force-reinstall", "--no-deps", f"{name}=={version.partition('+')[0]}" if version else name)

@@ -29,6 +29,11 @@ def torch_that_k2_wants() -> str:
     return next((pin[1] for pin in pins if pin), "")
 
 
+def cuda_that_k2_wants() -> str:
+    label = re.search(r"\+cuda([0-9]+\.[0-9]+)", version_of("k2"))
+    return label[1] if label else ""
+
+
 def pip() -> str:
     """The pip of this environment, which need not be the active one."""
     found = shutil.which("pip")
