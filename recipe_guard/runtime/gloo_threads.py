@@ -15,6 +15,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from recipe_guard.runtime.gloo_interface import connecting_over_gloo
+
 _LONGEST_WAIT_SECONDS = 10
 _not_yet_freed: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
@@ -28,7 +30,8 @@ def new_group() -> Callable[[], Any]:
     patience = store.timeout  # what init_process_group was given
     if dist.get_backend() != "gloo":  # NCCL's shorter default is not meant for ranks that wait for a slow one
         patience = max(patience, dist.default_pg_timeout)
-    group = weakref.ref(dist.new_group(backend="gloo", timeout=patience))
+    with connecting_over_gloo():
+        group = weakref.ref(dist.new_group(backend="gloo", timeout=patience))
 
     @atexit.register
     def destroy_if_left() -> None:

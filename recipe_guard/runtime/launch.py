@@ -1,6 +1,5 @@
 """Starting ranks, and giving each its device."""
 
-import logging
 import os
 import socket
 import sys
@@ -12,11 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.errors import RecipeError, UsageError, first_line
+from recipe_guard.runtime.gloo_interface import connecting_over_gloo
 from recipe_guard.runtime.processes import exit_with_parent, usable_cores
 from recipe_guard.runtime.ranks import Ranks
-
-log = logging.getLogger(__name__)
 
 
 def is_a_rank() -> bool:
@@ -31,9 +29,9 @@ def local_rank() -> int:
 
 def launch(world_size: int, arguments: Sequence[str]) -> None:
     """Run `recipe-guard ARGUMENTS` on each of `world_size` ranks of this machine, through torchrun's launcher."""
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    from recipe_guard.runtime.torchrun import supervising_ranks
 
     if 0 < torch.cuda.device_count() < world_size:
         raise UsageError(f"--world-size {world_size} needs as many GPUs, and there are {torch.cuda.device_count()}.")
@@ -41,23 +39,15 @@ def launch(world_size: int, arguments: Sequence[str]) -> None:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // world_size)))
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     # Not through torchrun's own arguments, which torch 1.13 cannot parse on Python 3.11.
     place: dict[str, Any] = {
         "rdzv_backend": "static",
         "rdzv_endpoint": f"127.0.0.1:{port}",
         "rdzv_configs": {"rank": 0},
     }
-    config = LaunchConfig(1, 1, world_size, run_id="recipe-guard", max_restarts=0, monitor_interval=0.2, **place)
-    try:
+    with supervising_ranks():
+        config = LaunchConfig(1, 1, world_size, run_id="recipe-guard", max_restarts=0, monitor_interval=0.2, **place)
         elastic_launch(config, sys.executable)("-P", "-m", "recipe_guard", *arguments)
-    except SignalException:
-        raise RecipeError("Stopped by a signal. Run the same command again to resume.") from None
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if failure.exitcode < 0:
-            raise RecipeError(f"Rank {rank} was killed by {failure.signal_name()}. Run again to resume.") from None
-        raise SystemExit(failure.exitcode) from None  # the rank has said why
 
 
 @contextmanager
@@ -68,7 +58,15 @@ def process_group(backend: str, patience: timedelta | None = None) -> Iterator[N
         return
     exit_with_parent()
     timeout: dict[str, Any] = {"timeout": patience} if patience else {}
-    dist.init_process_group(backend, **timeout)
+    try:
+        with connecting_over_gloo():
+            dist.init_process_group(backend, **timeout)
+    except (RuntimeError, TimeoutError) as error:
+        meeting_place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise RecipeError(
+            f"Rank {os.environ['RANK']} could not join the others at {meeting_place}: {first_line(error)}\n"
+            "Check that every node has started, and can reach that address."
+        ) from None
     yield
     dist.destroy_process_group()
 

@@ -29,7 +29,7 @@ main()
 """
 
 SRUN = """#!/usr/bin/env bash
-shift
+echo "$SRUN_CPUS_PER_TASK $SLURM_KILL_BAD_EXIT $SLURM_WAIT" >>srun.log
 SLURM_NNODES=2 SLURM_NODEID=1 "$@" &
 SLURM_NNODES=2 SLURM_NODEID=0 "$@" && wait $!
 """
@@ -66,9 +66,10 @@ def test_the_slurm_script_trains_and_scores(data, tmp_path):
         (tmp_path / name).write_text(content)
         (tmp_path / name).chmod(0o755)
     path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    slurm = {"PATH": path, "SLURM_JOB_NODELIST": "node[1-2]", "MASTER_PORT": free_port()}
+    slurm = {"PATH": path, "SLURM_JOB_NODELIST": "node[1-2]", "SLURM_CPUS_PER_TASK": "6", "MASTER_PORT": free_port()}
     done = script("egs/custom/ASR/slurm.sh", *FLAGS, cwd=tmp_path, env=slurm | LOOPBACK)
     assert "on 2 x cpu" in done.err
+    assert (tmp_path / "srun.log").read_text().splitlines() == ["6 0 300", "6 1 "]
     assert score(tmp_path / "exp")["decoded"] == 12
 
 
