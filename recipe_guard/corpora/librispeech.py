@@ -1,4 +1,4 @@
-"""LibriSpeech, through lhotse's own download and prepare functions."""
+"""LibriSpeech, from OpenSLR and through lhotse's own prepare function."""
 
 import logging
 from collections.abc import Iterator
@@ -6,10 +6,12 @@ from pathlib import Path
 
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import Json, digest, read_json, write_json, write_jsonl
+from recipe_guard.corpora.archives import download_and_unpack
 from recipe_guard.runtime.processes import usable_cores
 
 log = logging.getLogger(__name__)
 
+_ARCHIVES = "https://www.openslr.org/resources/12"
 _FOLDER = "LibriSpeech"  # what the archives unpack to
 
 
@@ -34,22 +36,15 @@ def _get(corpus_dir: Path, parts: list[str]) -> Path:
     """The folder of the parts, which is `corpus_dir` or the `LibriSpeech` in it."""
     holds_parts = corpus_dir.name == _FOLDER or any((corpus_dir / part).is_dir() for part in parts)
     root = (corpus_dir if holds_parts else corpus_dir / _FOLDER).absolute()
-    # lhotse deletes a part that lacks its own mark of completion, so it is told only of parts that are absent,
-    # or that it was itself unpacking.
-    unpacking = root.parent / ".librispeech-unpacking"
-    unfinished = unpacking.read_text().split() if unpacking.exists() else []
-    for part in (part for part in parts if part in unfinished or not (root / part).is_dir()):
+    mark = root.parent / ".librispeech-unpacking"  # left by a release that unpacked in place
+    if mark.exists():
+        if (unfinished := root / mark.read_text()).is_dir():
+            raise RecipeError(f"{unfinished} may be only partly unpacked. Remove it if so, and then remove {mark}.")
+        mark.unlink()
+    for part in (part for part in parts if not (root / part).is_dir()):
         if root.name != _FOLDER:
             raise RecipeError(f"{root} has no {part}. Add it, or pass --full-libri false if it is a training part.")
-        from lhotse.recipes.librispeech import download_librispeech
-
-        root.parent.mkdir(parents=True, exist_ok=True)
-        unpacking.write_text(part)
-        try:
-            download_librispeech(root.parent, dataset_parts=[part])
-        except OSError as error:
-            raise RecipeError(f"Could not download {part}: {error}. Run again, or pass --corpus-dir.") from None
-        unpacking.unlink()
+        download_and_unpack(f"{_ARCHIVES}/{part}.tar.gz", root.parent, root / part)
     return root
 
 
