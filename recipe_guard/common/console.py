@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ T = TypeVar("T")
 
 _package_log = logging.getLogger("recipe_guard")
 _SECONDS_BETWEEN_PROGRESS_LINES = 30
+_reported_errnos: set[int | None] = set()
 
 
 class _Formatter(logging.Formatter):
@@ -31,24 +33,56 @@ def _add_handler(handler: logging.Handler) -> None:
     _package_log.addHandler(handler)
 
 
+def _report_failed_write(what: str, error: OSError) -> None:
+    """Once for each cause, and on the console alone."""
+    if error.errno not in _reported_errnos:
+        _reported_errnos.add(error.errno)
+        message = f"Could not write {what}: {error.strerror}."
+        console = _AboveBars()
+        console.setFormatter(_Formatter())
+        console.handle(logging.makeLogRecord({"msg": message, "levelno": logging.WARNING, "levelname": "WARNING"}))
+
+
+def _explain_failed_writes(handler: logging.FileHandler) -> logging.FileHandler:
+    """logging's own way is a traceback for every line that a full disk refuses."""
+
+    def handle_error(record: logging.LogRecord) -> None:
+        if isinstance(error := sys.exception(), OSError):
+            _report_failed_write(handler.baseFilename, error)
+        else:
+            type(handler).handleError(handler, record)
+
+    handler.handleError = handle_error  # type: ignore[method-assign]
+    return handler
+
+
+def _explain_failed_thread(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writer is a thread. It also hands its error to the next caller."""
+    if isinstance(failure.exc_value, OSError) and type(failure.thread).__module__.startswith("tensorboard."):
+        _report_failed_write("TensorBoard's file", failure.exc_value)
+    else:
+        threading.__excepthook__(failure)
+
+
 def log_to_console(level: int = logging.INFO) -> None:
     _package_log.handlers.clear()
     _package_log.setLevel(level)
     _package_log.propagate = False
     _add_handler(_AboveBars())
+    threading.excepthook = _explain_failed_thread
 
 
 def log_to_file(folder: Path, name: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"log-{name}-{time.strftime('%Y-%m-%d-%H-%M-%S')}"
-    _add_handler(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+    _add_handler(_explain_failed_writes(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")))
 
 
 def share_log_files() -> None:
     """Write also to the files that another program's logging has opened."""
     for handler in logging.getLogger().handlers:
         if isinstance(handler, logging.FileHandler):
-            _package_log.addHandler(handler)
+            _package_log.addHandler(_explain_failed_writes(handler))
 
 
 def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Iterator[T]:
