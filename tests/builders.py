@@ -14,6 +14,7 @@ from recipe_guard.common.files import read_json, read_jsonl, write_jsonl
 RATE = 16000
 VOICE = Path(recipe_guard.__file__).parent / "corpora" / "demo_words" / "en-us-m3"
 WORDS = ["GO", "STOP", "LEFT", "RIGHT", "YES"]
+WORDS_MODEL = Path(__file__).parent / "formats" / "v1_words"  # its `exp` recognises any string of those
 
 
 @cache

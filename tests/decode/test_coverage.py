@@ -7,7 +7,7 @@ from functools import partial
 import builders as b
 import numpy as np
 import pytest
-from builders import WORDS, append, cuts, score, speak, speech_dir, spoil, wav
+from builders import WORDS, WORDS_MODEL, append, cuts, score, speak, speech_dir, spoil, wav
 from commands import prepare, run, start, wait_until
 from toy import MB, cap_memory
 
@@ -30,7 +30,9 @@ def with_test_set(tmp_path, source, exp):
     return "--data-dir", tmp_path / "own", "--exp-dir", exp, "--bpe-model", exp / "bpe.model"
 
 
-def test_ranks_and_batch_size_change_no_hypothesis(tmp_path, exp):
+def test_ranks_and_batch_size_change_no_hypothesis(tmp_path):
+    # Not `trained`, whose transducer has met no utterance of over three words and drops some of a long one.
+    exp = shutil.copytree(WORDS_MODEL / "exp", tmp_path / "exp", ignore=shutil.ignore_patterns("decode"))
     source, story = speech_dir(tmp_path / "test", 12), " ".join(np.random.default_rng(0).choice(WORDS, 80))
     append(source, wav_scp=f"blip {wav(tmp_path / 'blip.wav', speak()[:800])}", text="blip")
     append(source, wav_scp=f"story {wav(tmp_path / 'story.wav', speak(story))}", text=f"story {story}")
@@ -43,7 +45,7 @@ def test_ranks_and_batch_size_change_no_hypothesis(tmp_path, exp):
     for method in METHODS:
         result = score(exp, method)
         assert (result["expected"], result["decoded"], result["missing"]) == (14, 14, [])
-        assert result["wer"] < 20
+        assert result["wer"] < 5
     assert set(result["speakers"]) == {"speaker0", "speaker1", "blip", "story"}
 
 

@@ -1,20 +1,25 @@
-"""Files that format version 1 wrote, for a very small model. Never regenerate them: add a folder for a new version."""
+"""Files that format version 1 wrote, for very small models. Never regenerate them: add a folder for a new version.
+
+The model of `v1` is untrained. That of `v1_words` knows the words of `builders.speak`: release 0.1.0 trained it for 12
+epochs on 240 utterances of up to 16 words, then on the stored data until two batches into epoch 14.
+"""
 
 import shutil
-from pathlib import Path
 
 import pytest
-from builders import score
-from commands import run
+import torch
+from builders import WORDS_MODEL, score
+from commands import ROOT, run
 
-from recipe_guard import Policy
 from recipe_guard.common.history import read_history
-from recipe_guard.plugin.train.run_state import Books
+
+FORMATS = ROOT / "tests/formats"
+TOY = ROOT / "tests/plugin/checkout/egs/words/ASR/toy/train.py"
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(Path(__file__).with_name("v1"), tmp_path / "v1")
+    return shutil.copytree(FORMATS / "v1", tmp_path / "v1")
 
 
 def test_the_ledger_events_and_scores_open(stored):
@@ -30,20 +35,62 @@ def test_the_saved_batch_opens(stored):
     assert "train-001 has 2 supervisions" in run("replay", batch, code=1).out
 
 
-def test_the_run_decodes_as_it_did_and_resumes(stored):
-    before = score(stored / "exp")
-    run("decode", cwd=stored)
-    assert score(stored / "exp")["errors"] == before["errors"]
+def test_a_run_with_a_rejected_cut_decodes_over_its_old_results_and_resumes(stored):
+    assert "test, ctc-greedy-search: %WER" in run("decode", cwd=stored).out
     log = run("train", "--num-epochs", 2, "--max-duration", 1, cwd=stored).err
     assert "Resuming from exp/epoch-1.pt" in log
     assert "Trained on 6 utterances" in log
 
 
-def test_the_shards_history_suspects_and_plugin_state_open(stored):
-    shutil.copytree(Path(__file__).with_name("v1_additions"), stored, dirs_exist_ok=True)
+def test_the_shards_history_and_suspects_open(stored):
+    shutil.copytree(FORMATS / "v1_additions", stored, dirs_exist_ok=True)
     assert [point.step for point in read_history(stored / "exp").train] == [8]
     assert "those that it fits worst are in exp/suspects.txt" in run("report", cwd=stored).out
     assert "Trained on 6" in run("train", "--shar", "true", "--num-epochs", 2, "--max-duration", 1, cwd=stored).err
-    books = Books(Policy())
-    books.params.update(exp_dir=stored / "exp", batch_idx_train=9)
-    assert books.record.rejected["dev"]["dev-003"].code == "non_finite_features"
+
+
+def test_the_plugins_counts_and_history_carry_over(stored):
+    shutil.copytree(FORMATS / "v1_additions", stored, dirs_exist_ok=True)
+    cuts = "--train-cuts", "data/fbank/cuts_train.jsonl.gz", "--dev-cuts", "data/fbank/cuts_test.jsonl.gz"
+    toy = "exec", *cuts, TOY, "--bpe-model", "data/lang_bpe/bpe.model"
+    run(*toy, "--exp-dir", "toy", cwd=stored)  # the script's own checkpoint is not among the stored files
+    checkpoint = torch.load(stored / "toy/epoch-1.pt", weights_only=False)
+    torch.save(checkpoint | {"batch_idx_train": 8}, stored / "exp/epoch-1.pt")
+
+    log = run(*toy, "--exp-dir", "exp", "--start-epoch", 2, "--num-epochs", 2, cwd=stored).err
+    assert "Trained on 6 utterances" in log  # 3 then, and 3 now
+    assert "Steps that made no update because they failed: 3." in log
+    history = read_history(stored / "exp")
+    assert (history.first_steps, len(history.train), history.train[0].step) == ([5, 9], 2, 8)
+
+
+@pytest.fixture
+def words(tmp_path):
+    return shutil.copytree(WORDS_MODEL, tmp_path / "words", ignore=shutil.ignore_patterns("decode"))
+
+
+def assert_decodes_as_it_did(folder):
+    run("decode", "--decoding-method", "all", "--avg", 1, cwd=folder)
+    for method in ("greedy_search", "modified_beam_search", "ctc-greedy-search", "ctc-decoding"):
+        then, now = ((root / "exp/decode/test" / method / "hyp.txt").read_text() for root in (WORDS_MODEL, folder))
+        assert now == then == "test-000 RIGHT STOP GO\ntest-001 YES\ntest-002 LEFT GO YES\n", method
+
+
+def test_each_search_finds_the_words_that_it_found(words):
+    assert_decodes_as_it_did(words)
+
+
+@pytest.mark.parametrize(("name", "batch"), [("epoch-13.pt", 0), ("checkpoint-1520.pt", 2)])
+def test_training_resumes_where_it_stopped_and_keeps_its_words(words, name, batch):
+    if name.startswith("epoch"):
+        (words / "exp/checkpoint-1520.pt").unlink()
+    flags = "--num-epochs", 14, "--max-duration", 1, "--dropout", 0, "--enable-spec-aug", "false"
+    log = run("train", *flags, cwd=words).err
+    assert f"Resuming from exp/{name}, at batch {batch} of epoch 14." in log
+    # These are the figures that the release itself reached: no batch is lost or repeated, and Adam carries on.
+    assert "Trained on 2,892 utterances" in log
+    checkpoint = torch.load(words / "exp/epoch-14.pt")
+    assert checkpoint["batch_idx_train"] == 1524
+    assert {int(state["step"]) for state in checkpoint["optimizer"]["state"].values()} == {1524}
+    assert_decodes_as_it_did(words)
+    assert score(words / "exp")["checkpoints"] == ["epoch-14.pt"]
