@@ -18,14 +18,14 @@ from recipe_guard import TrainingStopped
 from recipe_guard.runtime.ranks import Ranks
 
 
-def _rank(scenario, rank, folder):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+def _rank(scenario, rank, folder, backend):
+    dist.init_process_group(backend, init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
     scenario(rank, folder)
     dist.destroy_process_group()
 
 
-def on_two_ranks(scenario, folder):
-    ranks = [Process(_rank, scenario, rank, folder) for rank in range(2)]
+def on_two_ranks(scenario, folder, backend="gloo"):
+    ranks = [Process(_rank, scenario, rank, folder, backend) for rank in range(2)]
     return [rank.wait(timeout=120) for rank in ranks]
 
 
@@ -125,11 +125,51 @@ def test_a_silent_rank_is_awaited_as_long_as_the_user_asked(tmp_path):
     silent.wait().expecting(0)
 
 
-def _as_beside_nccl(rank, folder):
-    dist.get_backend = lambda *_: "nccl"
-    assert Ranks().gather(rank) == [0, 1]
+def _beside_unfinished_gradients(rank, folder):
+    ranks, gradients = Ranks(), torch.ones(1000)
+    early = dist.all_reduce(gradients, async_op=True) if rank == 0 else None
+    assert ranks.gather(rank) == [0, 1]
+    (early or dist.all_reduce(gradients, async_op=True)).wait()
+    assert gradients.eq(2).all()
 
 
-def test_votes_need_no_gpu_where_the_gradients_go_over_nccl(tmp_path):
-    for done in on_two_ranks(_as_beside_nccl, tmp_path):
+def test_votes_get_through_while_the_default_group_is_stuck(tmp_path):
+    for done in on_two_ranks(_beside_unfinished_gradients, tmp_path):
         done.expecting(0)
+
+
+def _after_a_cuda_error(rank, folder):
+    ranks = Ranks()
+    if rank == 1:
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            torch.zeros(1, device="cuda")[torch.tensor([5], device="cuda")].item()
+    assert ranks.gather(rank) == [0, 1]
+    os._exit(0)  # NCCL cannot be shut down on a device that has failed
+
+
+@pytest.mark.cuda
+def test_votes_beside_nccl_outlast_a_cuda_error(tmp_path):
+    """One GPU will do: NCCL wants one for each rank only at its first collective."""
+    for done in on_two_ranks(_after_a_cuda_error, tmp_path, "nccl"):
+        done.expecting(0)
+
+
+def _faults_on_gpus(rank, folder):
+    torch.cuda.set_device(rank)
+    model = Model().cuda()
+    _, guard = make_guard(folder, DistributedDataParallel(model))
+    for n, texts in enumerate([("ab", "cd"), ("ab", "nanloss"), ("nangrad", "ab")]):
+        assert guard.step(make_batch(*texts, prefix=f"{n}-") if rank else make_batch(seed=1)).updated
+    torch.save({name: weight.cpu() for name, weight in model.state_dict().items()}, folder / f"{rank}.pt")
+
+
+@pytest.mark.cuda
+def test_gradients_over_nccl_leave_both_ranks_in_step(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    for done in on_two_ranks(_faults_on_gpus, tmp_path, "nccl"):
+        done.expecting(0)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert_same_weights(first, second)
+    assert not torch.equal(first["output.weight"], Model().output.weight)
+    assert set(blamed(tmp_path)) == {"1-1", "2-0"}
