@@ -29,6 +29,18 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs {marker.args[0]}")
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # to come after pytest's own list of skips
+def pytest_terminal_summary(terminalreporter):
+    result = yield
+    skipped = [each for each in terminalreporter.stats.get("skipped", ()) if "needs ICEFALL_ROOT" in str(each.longrepr)]
+    if skipped:
+        line = f"Tests skipped because ICEFALL_ROOT names no checkout of icefall: {len(skipped)}."
+        if any("every_training_script" in each.nodeid for each in skipped):
+            line += " With a checkout, one of them becomes a test for each of its training scripts, over 90."
+        terminalreporter.write_line(line, yellow=True, bold=True)
+    return result
+
+
 @pytest.fixture(autouse=True)
 def cpu_unless_marked_cuda(request, monkeypatch):
     if not request.node.get_closest_marker("cuda"):
@@ -73,21 +85,10 @@ def data(prepared, tmp_path):
 
 @pytest.fixture(scope="session")
 def trained(once, prepared):
-    """An experiment whose model recognises `prepared` fairly well. Not to be changed."""
+    """An experiment whose model recognises `prepared`, but not longer utterances. Not to be changed."""
 
     def build(folder):
-        flags = [
-            "--num-epochs",
-            8,
-            "--max-duration",
-            4,
-            "--warm-step",
-            40,
-            "--enable-spec-aug",
-            "false",
-            "--dropout",
-            0,
-        ]
+        flags = "--num-epochs", 8, "--max-duration", 4, "--warm-step", 40, "--enable-spec-aug", "false", "--dropout", 0
         run("train", "--data-dir", prepared, "--exp-dir", folder, *flags)
 
     return once("trained", build)
