@@ -85,7 +85,7 @@ def data(prepared, tmp_path):
 
 @pytest.fixture(scope="session")
 def trained(once, prepared):
-    """An experiment whose model recognises `prepared`, but not longer utterances. Not to be changed."""
+    """An experiment on `prepared`, trained too briefly for a bound on its WER. Not to be changed."""
 
     def build(folder):
         flags = "--num-epochs", 8, "--max-duration", 4, "--warm-step", 40, "--enable-spec-aug", "false", "--dropout", 0

@@ -21,6 +21,12 @@ def exp(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "exp", copy_function=os.link, ignore=shutil.ignore_patterns(".lock"))
 
 
+@pytest.fixture
+def accurate(tmp_path):
+    """For tests that need the right words. The transducer of `trained` still drops some, most of all in long speech."""
+    return shutil.copytree(WORDS_MODEL / "exp", tmp_path / "exp", ignore=shutil.ignore_patterns("decode"))
+
+
 def hypotheses(exp, method="greedy_search"):
     return (exp / "decode/test" / method / "hyp.txt").read_text()
 
@@ -30,20 +36,18 @@ def with_test_set(tmp_path, source, exp):
     return "--data-dir", tmp_path / "own", "--exp-dir", exp, "--bpe-model", exp / "bpe.model"
 
 
-def test_ranks_and_batch_size_change_no_hypothesis(tmp_path):
-    # Not `trained`, whose transducer has met no utterance of over three words and drops some of a long one.
-    exp = shutil.copytree(WORDS_MODEL / "exp", tmp_path / "exp", ignore=shutil.ignore_patterns("decode"))
+def test_ranks_and_batch_size_change_no_hypothesis(tmp_path, accurate):
     source, story = speech_dir(tmp_path / "test", 12), " ".join(np.random.default_rng(0).choice(WORDS, 80))
     append(source, wav_scp=f"blip {wav(tmp_path / 'blip.wav', speak()[:800])}", text="blip")
     append(source, wav_scp=f"story {wav(tmp_path / 'story.wav', speak(story))}", text=f"story {story}")
-    flags, seen = with_test_set(tmp_path, source, exp), set()
+    flags, seen = with_test_set(tmp_path, source, accurate), set()
     for world_size, max_duration in [(1, 500), (2, 1), (3, 11)]:
         run("decode", *flags, "--decoding-method", "all", "--world-size", world_size, "--max-duration", max_duration)
-        seen.add(tuple(hypotheses(exp, method) for method in METHODS))
+        seen.add(tuple(hypotheses(accurate, method) for method in METHODS))
     assert len(seen) == 1
-    assert hypotheses(exp, "ctc-decoding") == hypotheses(exp, "ctc-greedy-search")
+    assert hypotheses(accurate, "ctc-decoding") == hypotheses(accurate, "ctc-greedy-search")
     for method in METHODS:
-        result = score(exp, method)
+        result = score(accurate, method)
         assert (result["expected"], result["decoded"], result["missing"]) == (14, 14, [])
         assert result["wer"] < 5
     assert set(result["speakers"]) == {"speaker0", "speaker1", "blip", "story"}
@@ -161,14 +165,14 @@ def test_an_interrupted_decode_resumes(prepared, exp, tmp_path):
     assert score(exp)["decoded"] == 12
 
 
-def test_transcribe_agrees_with_decode_and_survives_a_bad_file(prepared, exp, tmp_path):
-    run("decode", "--data-dir", prepared, "--exp-dir", exp, *GREEDY)
+def test_transcribe_agrees_with_decode_and_survives_a_bad_file(prepared, accurate, tmp_path):
+    run("decode", "--data-dir", prepared, "--exp-dir", accurate, "--bpe-model", accurate / "bpe.model", *GREEDY)
     audio = [cut.recording.sources[0].source for cut in cuts(prepared, "test").values()]
     (tmp_path / "page.wav").write_text("<html>")
-    done = run("transcribe", "--exp-dir", exp, tmp_path / "page.wav", *audio, code=1)
+    done = run("transcribe", "--exp-dir", accurate, tmp_path / "page.wav", *audio, code=1)
     assert "page.wav" in done.err
     assert [x.split("\t")[1] for x in done.out.splitlines()] == [
-        x.partition(" ")[2] for x in hypotheses(exp).splitlines()
+        x.partition(" ")[2] for x in hypotheses(accurate).splitlines()
     ]
 
 
@@ -178,6 +182,7 @@ def test_impossible_requests_are_bad_usage(prepared, exp, flags):
 
 
 @pytest.mark.cuda
-def test_every_search_runs_on_a_gpu(prepared, exp):
-    run("decode", "--data-dir", prepared, "--exp-dir", exp, "--decoding-method", "all", "--world-size", 2)
-    assert all(score(exp, method)["wer"] < 20 for method in METHODS)
+def test_every_search_runs_on_a_gpu(prepared, accurate):
+    places = "--data-dir", prepared, "--exp-dir", accurate, "--bpe-model", accurate / "bpe.model"
+    run("decode", *places, "--decoding-method", "all", "--world-size", 2)
+    assert all(score(accurate, method)["wer"] < 20 for method in METHODS)

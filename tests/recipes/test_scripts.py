@@ -17,7 +17,8 @@ from recipe_guard.common.files import read_json
 
 
 def test_the_demo_then_a_users_own_data(tmp_path):
-    done = script("run.sh", "--num-epochs", 5, cwd=tmp_path)
+    # This early, the WER swings from one epoch to the next. That of their average does not.
+    done = script("run.sh", "--num-epochs", 5, "--avg", 3, cwd=tmp_path)
     data, exp = tmp_path / "data", tmp_path / "exp"
     planted = {name for split in ("train", "dev") for name in ledger(data, split) if name.startswith("planted")}
     assert set(verdicts(data) | verdicts(data, "dev")) == planted
