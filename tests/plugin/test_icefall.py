@@ -25,6 +25,7 @@ STREAMING = """--num-encoder-layers 1,1 --feedforward-dims 64,64 --nhead 2,2 --e
 BATCHES = "--max-duration", 5, "--num-buckets", 2, "--drop-last", 0
 # What a few recipes import, and icefall as a whole does not need.
 OPTIONAL_PACKAGES = {"deepspeed", "num2words", "nvidia_smi", "torch_scheduled_sampling", "torchaudio", "whisper"}
+IN_THE_STAND_IN = {"Fsa", "RaggedShape", "RaggedTensor", "SymbolTable", "ragged", "symbol_table", "version"}
 
 
 def run(*arguments):
@@ -113,8 +114,9 @@ def absent_requirement(error):
     module = re.search(r"does not import: there is no module (\w+)", error)
     if module and module[1] in OPTIONAL_PACKAGES and not importlib.util.find_spec(module[1]):
         return module[1]
-    if re.search(r"does not import: k2\S* needs the real k2", error) and not importlib.util.find_spec("k2"):
-        return "k2"
+    part = re.search(r"does not import: k2\.(\w+)\S* needs the real k2", error)
+    if part and part[1] not in IN_THE_STAND_IN and not importlib.util.find_spec("k2"):
+        return f"the real k2, for k2.{part[1]}"
     of_a_fork = "K2Speech2textTranslationDataset"  # iwslt22_ta's
     if f"cannot import name '{of_a_fork}' from 'lhotse.dataset'" in error and not hasattr(lhotse.dataset, of_a_fork):
         return f"a lhotse with {of_a_fork}"
