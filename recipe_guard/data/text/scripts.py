@@ -1,0 +1,30 @@
+"""Scripts that put no spaces between words, and the units in which their text is counted."""
+
+from collections.abc import Iterable
+
+import regex
+
+# For use inside a character class. Line-break class SA is Thai, Lao, Khmer, Myanmar and their kin; CJ adds kana's ー.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Yi}\p{Tibetan}\p{Javanese}\p{Balinese}\p{lb=SA}\p{lb=CJ}"
+# Below this share of a text's units, such characters are stray names in another language.
+NOTABLE_SHARE = 0.05
+
+UNSPACED_CHARACTER = regex.compile(f"[{UNSPACED}]")
+_STANDS_ALONE = rf"{UNSPACED}[\p{{P}}&&[\p{{ea=W}}\p{{ea=F}}]]"  # with their full-width punctuation
+_UNIT = regex.compile(rf"[{_STANDS_ALONE}]\p{{Inherited}}*|[^{_STANDS_ALONE}\u200b]+", regex.V1)
+
+
+def split_units(text: str) -> list[str]:
+    """Each character of a script without spaces, and each word of any other."""
+    words = text.split()
+    return words if text.isascii() else [unit for word in words for unit in _UNIT.findall(word)]
+
+
+def unspaced_share(texts: Iterable[str]) -> float:
+    """The share of the units that are characters of a script without spaces."""
+    unspaced = total = 0
+    for text in texts:
+        count = 0 if text.isascii() else len(UNSPACED_CHARACTER.findall(text))
+        unspaced += count
+        total += len(split_units(text) if count else text.split())
+    return unspaced / max(total, 1)
