@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
 from recipe_guard import Guard
-from recipe_guard.data.stages.bpe_stage import train_tokenizer
+from recipe_guard.data.text.vocabulary import train_tokenizer
 from recipe_guard.guards import guard as guard_module
 from recipe_guard.guards.forward_backward import ForwardBackward
 from recipe_guard.models.asr_model import AsrModel

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.measure import call, command
 from recipe_guard.common.features import FEATURE_SETTINGS
 from recipe_guard.common.files import Json, write_jsonl
-from recipe_guard.data.stages.bpe_stage import train_tokenizer
+from recipe_guard.data.text.vocabulary import train_tokenizer
 
 MAX_DURATION, NUM_BUCKETS = 600, 30
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from recipe_guard.common.feasibility import length_fault
 from recipe_guard.common.files import read_json
 from recipe_guard.common.limits import Limits
-from recipe_guard.data.stages.bpe_stage import train_tokenizer
+from recipe_guard.data.text.vocabulary import train_tokenizer
 from recipe_guard.models.tokenizer import Tokenizer
 
 SCRIPTS = [

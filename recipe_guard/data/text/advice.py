@@ -1,0 +1,83 @@
+"""Warnings of what in the transcripts will cost accuracy, while it is still cheap to change."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import regex
+
+from recipe_guard.common.console import plural
+from recipe_guard.data.cut_table import CutTable
+from recipe_guard.data.text.normalize import SPELLING
+
+log = logging.getLogger(__name__)
+
+_SHARE_WORTH_A_WARNING = 0.01  # of a split's transcripts
+_EXCERPT_MARGIN = 15  # characters on each side
+_TAG = r"\[[\w-]+\]|<[\w/-]+>"  # such as [noise] and <UNK>
+_CAPITAL = regex.compile(rf"(?:{_TAG})(*SKIP)(*FAIL)|\p{{Lu}}")
+_DIGIT = regex.compile(r"\d")
+# Apostrophes, hyphens and tags are usual in transcripts made for recognition.
+_PUNCTUATION = regex.compile(rf"(?:['-]|{_TAG}|{SPELLING})(*SKIP)(*FAIL)|\p{{P}}", regex.V1)
+
+
+def advise(tables: Mapping[str, CutTable], supplied_pieces: Sequence[str] = ()) -> None:
+    """`tables` is by split, and `supplied_pieces` are those of --bpe-model."""
+    cases = {split: _case_of(table.texts) for split, table in tables.items()}
+    if cases["train"] == "mixed":
+        _warn(
+            {"train": tables["train"]},
+            _CAPITAL,
+            "Mixed case: capitals",
+            "Each spelling is learnt apart, and a word in the wrong case is an error. "
+            "--normalize-text upper or lower folds the case.",
+        )
+    cases["--bpe-model"] = _case_of(supplied_pieces)
+    for name, case in cases.items():
+        if case and cases["train"] and case != cases["train"]:
+            log.warning(
+                f"Case mismatch: train is in {cases['train']} case, but {name} is in {case} case. "
+                "Words that differ in case count as errors. See --normalize-text."
+            )
+    _warn(
+        tables,
+        _PUNCTUATION,
+        "Punctuation: marks",
+        "The model must guess them, and each wrong one is an error. --normalize-text upper or lower removes them.",
+    )
+    _warn(
+        tables,
+        _DIGIT,
+        "Digits: numbers",
+        "A number can be read aloud in several ways, and --normalize-text leaves it as it is. Write numbers as they "
+        "are spoken, or leave those utterances out of training with --exclude.",
+    )
+
+
+def _warn(tables: Mapping[str, CutTable], pattern: "regex.Pattern[str]", what: str, advice: str) -> None:
+    counts, example = [], ""
+    for split, table in tables.items():
+        rows = [row for row, text in enumerate(table.texts) if text and pattern.search(text)]
+        if len(rows) > _SHARE_WORTH_A_WARNING * len(table):
+            counts.append(f"{len(rows):,} of {plural(len(table), 'transcript')} of {split}")
+            example = example or _example(table, rows[0], pattern)
+    if counts:
+        log.warning(f"{what} are in {' and '.join(counts)}, as in {example}. {advice}")
+
+
+def _example(table: CutTable, row: int, pattern: "regex.Pattern[str]") -> str:
+    text = table.texts[row] or ""
+    start, end = next(pattern.finditer(text)).span()
+    return f'{table.ids[row]} ({table.source(row)}), "{text[max(start - _EXCERPT_MARGIN, 0) : end + _EXCERPT_MARGIN]}"'
+
+
+def _case_of(texts: Iterable[str | None]) -> str | None:
+    upper = lower = 0
+    for character, count in Counter(regex.sub(_TAG, "", " ".join(filter(None, texts)))).items():
+        if character.isupper():
+            upper += count
+        elif character.islower():
+            lower += count
+    if upper + lower == 0:
+        return None
+    return "upper" if upper > 9 * lower else "lower" if lower > 100 * upper else "mixed"
