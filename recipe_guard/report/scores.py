@@ -12,18 +12,17 @@ from recipe_guard.common.files import Json, numbered_lines, read_json
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.references import Reference, fingerprint, read_references
 from recipe_guard.report.damage import DamagedFiles
-from recipe_guard.scoring.error_rates import Scored, align, count_errors, headline
+from recipe_guard.scoring.alignment import Scored, align
+from recipe_guard.scoring.error_rates import ErrorRate, headline
 
 _WORST = 10
 _WORDS_SHOWN = 60
 _RECOGS_LINE = re.compile(r"(.*?):\t(ref|hyp)=(\[.*\])\s*")
-_COUNTS = ("wer", "cer", "errors", "ref_words", "insertions", "deletions", "substitutions", "expected", "decoded")
 
 
 @dataclass(frozen=True)
 class Mistake:
     utterance: Scored
-    errors: int
 
     @property
     def excerpt(self) -> slice:
@@ -39,6 +38,8 @@ class Score:
     split: str
     method: str
     result: Json  # score.json
+    rate: ErrorRate
+    speakers: dict[str, ErrorRate]
     headline: str
     written_at: float
     why_stale: str = ""
@@ -56,12 +57,11 @@ class Score:
         return " to ".join(dict.fromkeys(names[:1] + names[-1:]))
 
     @property
-    def worst_speakers(self) -> list[tuple[str, Json]]:
+    def worst_speakers(self) -> list[tuple[str, ErrorRate]]:
         """Empty where there is one speaker, or where each utterance stands for its own."""
-        speakers = self.result["speakers"]
-        if not 1 < len(speakers) < self.result["expected"]:
+        if not 1 < len(self.speakers) < self.result["expected"]:
             return []
-        return heapq.nlargest(_WORST, speakers.items(), key=lambda item: item[1]["wer"])
+        return heapq.nlargest(_WORST, self.speakers.items(), key=lambda item: item[1].percent)
 
 
 def read_scores(exp_dir: Path, data: DataDir, damage: DamagedFiles) -> list[Score]:
@@ -82,14 +82,15 @@ def unfinished_decodings(exp_dir: Path) -> list[str]:
 
 def _read_score(path: Path) -> Score:
     """What the page will format is checked here, where a fault can be laid to its file."""
-    result: Json = {"wer_ci95": None, "speakers": {}, "why_missing": {}, "checkpoints": []} | read_json(path)
-    numbers = [result[name] for name in _COUNTS] + list(result["wer_ci95"] or ())
-    numbers += [own[name] for own in result["speakers"].values() for name in ("wer", "errors", "ref_words")]
+    result: Json = {"speakers": {}, "why_missing": {}, "checkpoints": []} | read_json(path)
+    rate, speakers = ErrorRate.of(result), ErrorRate.by_speaker(result)
+    numbers = [result["cer"], result["expected"], result["decoded"], *(rate.interval or ())]
+    numbers += [number for own in (rate, *speakers.values()) for number in (own.percent, *own.counts)]
     if not all(isinstance(number, int | float) for number in numbers):
         raise TypeError("a count is not a number")
     result["missing"], result["checkpoints"] = (list(map(str, result[key])) for key in ("missing", "checkpoints"))
     result["why_missing"] = dict(result["why_missing"])
-    return Score(path.parts[-3], path.parts[-2], result, headline(result), path.stat().st_mtime)
+    return Score(path.parts[-3], path.parts[-2], result, rate, speakers, headline(result), path.stat().st_mtime)
 
 
 def _examine(score: Score, recogs: Path, data: DataDir) -> None:
@@ -97,10 +98,9 @@ def _examine(score: Score, recogs: Path, data: DataDir) -> None:
     for name, kind, text in _read_recogs(recogs):
         texts[kind][name] = text
     references, missing = texts["ref"], set(score.result["missing"])
-    wrong = {name: text for name, text in references.items() if name not in missing and text != texts["hyp"][name]}
-    scored = align(wrong, texts["hyp"], {})
-    mistakes = (Mistake(utterance, count_errors([utterance])["errors"]) for utterance in scored)
-    score.worst = heapq.nlargest(_WORST, mistakes, key=lambda one: (one.errors, -len(one.utterance.ref)))
+    differing = {name: text for name, text in references.items() if name not in missing and text != texts["hyp"][name]}
+    scored = [utterance for utterance in align(differing, texts["hyp"], {}, score.rate.metric) if utterance.errors]
+    score.worst = list(map(Mistake, heapq.nlargest(_WORST, scored, key=lambda one: (one.errors, -one.ref_units))))
     score.confusions, score.with_errors = _confusions(scored), len(scored)
 
     if (path := data.references(score.split)).exists():

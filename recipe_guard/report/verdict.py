@@ -10,7 +10,7 @@ from recipe_guard.report.facts import Facts, epoch_of
 
 Level = Literal["done", "caution", "failed"]
 
-_USELESS_WER = 80.0
+_USELESS_ERROR_RATE = 80.0
 _SEE_OUTPUT = "The command's own output says why. If it was interrupted, the same command resumes it."
 
 
@@ -108,7 +108,7 @@ def _cautions(facts: Facts) -> Iterator[str]:
             yield f"There is no current score for {some(unscored)}."
         elif all(score.split == "dev" for score in scores):
             yield "Only dev is scored, and no test set."
-        if min(score.result["wer"] for score in scores) >= _USELESS_WER:
+        if min(score.rate.percent for score in scores) >= _USELESS_ERROR_RATE:
             yield "The model recognises next to nothing. Look at the loss curves: it may need more epochs or data."
         yield from _older_weights(facts)
         if not facts.corpus and (facts.exp_dir / "run.json").exists():

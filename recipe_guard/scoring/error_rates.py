@@ -1,91 +1,142 @@
 """Error rates over a whole test set. What was not decoded counts as deleted."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import kaldialign
+import numpy as np
 
 from recipe_guard.common.console import some
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import Json
 from recipe_guard.data.text.kaldi_table import Entry, has_undecoded_bytes, read_entries
+from recipe_guard.scoring.alignment import NO_WORD, Pairs, Scored, align, align_words, character_errors
+
+__all__ = ["ErrorRate", "align", "headline", "read_transcripts", "score"]
 
 _BOOTSTRAP_SAMPLES = 2000
-NO_WORD = ""  # in an alignment; unlike "*", no transcript can hold it
+# score.json's names for the fields of `Counts`.
+_COUNT_KEYS = {
+    "wer": ("ref_words", "insertions", "deletions", "substitutions"),
+    "cer": ("ref_characters", "cer_insertions", "cer_deletions", "cer_substitutions"),
+}
+_ERRORS_KEY = {"wer": "errors", "cer": "cer_errors"}
+
+
+class Counts(NamedTuple):
+    ref_units: int
+    insertions: int
+    deletions: int
+    substitutions: int
+
+    @property
+    def errors(self) -> int:
+        return self.insertions + self.deletions + self.substitutions
 
 
 @dataclass(frozen=True)
-class Scored:
-    id: str
-    speaker: str
-    ref: list[str]
-    hyp: list[str]
-    alignment: list[tuple[str, str]]
-    is_missing: bool
+class ErrorRate:
+    """The figures of a score's own metric, whichever that is."""
 
+    metric: str
+    percent: float
+    counts: Counts
+    interval: list[float] | None
 
-def align(references: Mapping[str, str], hypotheses: Mapping[str, str], speakers: Mapping[str, str]) -> list[Scored]:
-    scored = []
-    for name in sorted(references):
-        ref, hyp = references[name].split(), hypotheses.get(name, "").split()
-        pairs = kaldialign.align(ref, hyp, NO_WORD)
-        scored.append(Scored(name, speakers.get(name, name), ref, hyp, pairs, name not in hypotheses))
-    return scored
+    @classmethod
+    def of(cls, result: Json, speaker: str | None = None) -> "ErrorRate":
+        metric = result.get("metric", "wer")
+        own = result if speaker is None else result["speakers"][speaker]
+        return cls(metric, own[metric], Counts(*(own[key] for key in _COUNT_KEYS[metric])), own.get(f"{metric}_ci95"))
 
+    @classmethod
+    def by_speaker(cls, result: Json) -> dict[str, "ErrorRate"]:
+        return {speaker: cls.of(result, speaker) for speaker in result["speakers"]}
 
-def count_errors(scored: Iterable[Scored]) -> Json:
-    kinds = Counter(
-        "insertions" if ref == NO_WORD else "deletions" if hyp == NO_WORD else "substitutions" if ref != hyp else ""
-        for utterance in scored
-        for ref, hyp in utterance.alignment
-    )
-    counts = {kind: kinds[kind] for kind in ("insertions", "deletions", "substitutions")}
-    errors, words = sum(counts.values()), kinds.total() - kinds["insertions"]
-    return {"wer": _percent(errors, words), "errors": errors, "ref_words": words, **counts}
+    @property
+    def name(self) -> str:
+        return self.metric.upper()
+
+    @property
+    def unit(self) -> str:
+        return "character" if self.metric == "cer" else "word"
 
 
 def score(scored: list[Scored]) -> Json:
+    """The content of score.json."""
+    metric = scored[0].metric if scored else "wer"
+    counts = {metric: [_count(utterance.alignment) for utterance in scored]}
+    if metric == "cer":
+        counts["wer"] = [_count(align_words(utterance.ref, utterance.hyp, "wer")) for utterance in scored]
+    result: Json = {"metric": metric}
+    for name, each in counts.items():
+        result |= _totals(name, each)
+        result[f"{name}_ci95"] = _interval(each, result[name])
+    if metric == "wer":
+        result |= _letter_by_letter(scored)
     missing = [utterance.id for utterance in scored if utterance.is_missing]
-    totals = count_errors(scored)
-    # As in icefall, spaces are not characters.
-    characters = [kaldialign.edit_distance("".join(u.ref), "".join(u.hyp)) for u in scored if u.ref and u.hyp]
-    unmatched = sum(len("".join(u.ref + u.hyp)) for u in scored if not (u.ref and u.hyp))
-    ref_characters = sum(len("".join(utterance.ref)) for utterance in scored)
-    by_speaker = defaultdict(list)
-    for utterance in scored:
-        by_speaker[utterance.speaker].append(utterance)
-    return totals | {
-        "expected": len(scored),
-        "decoded": len(scored) - len(missing),
-        "missing": missing,
-        "wer_ci95": _interval(scored, totals["wer"]),
-        "cer": _percent(sum(result["total"] for result in characters) + unmatched, ref_characters),
-        "ref_characters": ref_characters,
-        "speakers": {speaker: count_errors(own) for speaker, own in sorted(by_speaker.items())},
-    }
+    coverage = {"expected": len(scored), "decoded": len(scored) - len(missing), "missing": missing}
+    return result | coverage | {"speakers": _by_speaker(scored, counts)}
+
+
+def _count(alignment: Pairs) -> Counts:
+    wrong = [(ref, hyp) for ref, hyp in alignment if ref != hyp]
+    insertions, deletions = sum(ref == NO_WORD for ref, _ in wrong), sum(hyp == NO_WORD for _, hyp in wrong)
+    return Counts(len(alignment) - insertions, insertions, deletions, len(wrong) - insertions - deletions)
+
+
+def _totals(metric: str, each: Sequence[Counts]) -> Json:
+    total = Counts(*map(sum, zip(Counts(0, 0, 0, 0), *each, strict=True)))
+    rate = {metric: _percent(total.errors, total.ref_units), _ERRORS_KEY[metric]: total.errors}
+    return rate | dict(zip(_COUNT_KEYS[metric], total, strict=True))
+
+
+def _letter_by_letter(scored: list[Scored]) -> Json:
+    each = [character_errors(utterance.ref, utterance.hyp) for utterance in scored]
+    total = sum(length for _, length in each)
+    return {"cer": _percent(sum(errors for errors, _ in each), total), "ref_characters": total}
+
+
+def _by_speaker(scored: list[Scored], counts: dict[str, list[Counts]]) -> Json:
+    rows = defaultdict(list)
+    for row, utterance in enumerate(scored):
+        rows[utterance.speaker].append(row)
+    speakers: Json = {speaker: {} for speaker in sorted(rows)}
+    for metric, each in counts.items():
+        for speaker, own in rows.items():
+            speakers[speaker] |= _totals(metric, [each[row] for row in own])
+    return speakers
 
 
 def _percent(errors: int, total: int) -> float:
     return round(100 * errors / max(total, 1), 4)
 
 
-def _interval(scored: list[Scored], wer: float) -> list[float] | None:
+def _interval(each: Sequence[Counts], percent: float) -> list[float] | None:
     """By resampling utterances (Bisani and Ney, 2004). None if there are too few words to say."""
-    refs, hyps = [utterance.ref for utterance in scored], [utterance.hyp for utterance in scored]
-    half_width = 100 * kaldialign.bootstrap_wer_ci(refs, hyps, replications=_BOOTSTRAP_SAMPLES)["ci95"]
-    if len(scored) < 2 or not math.isfinite(half_width):
+    if len(each) < 2:
         return None
-    return [round(max(wer - half_width, 0.0), 2), round(wer + half_width, 2)]
+    # Utterances with equal counts are drawn together, so that a large set costs little more than a small one.
+    kinds = Counter((counts.errors, counts.ref_units) for counts in each)
+    shares = np.array(list(kinds.values())) / len(each)
+    draws = np.random.default_rng(0).multinomial(len(each), shares, _BOOTSTRAP_SAMPLES)
+    errors, totals = (draws @ np.array(list(kinds))).T
+    if not totals.all():
+        return None
+    half_width = 196 * float(np.std(errors / totals))
+    return [round(max(percent - half_width, 0.0), 2), round(percent + half_width, 2)]
 
 
 def headline(result: Json) -> str:
-    interval = " (95%: {:.2f} to {:.2f})".format(*result["wer_ci95"]) if result["wer_ci95"] else ""
+    rate = ErrorRate.of(result)
+    counts = rate.counts
+    interval = " (95%: {:.2f} to {:.2f})".format(*rate.interval) if rate.interval else ""
+    cer_too = f", %CER {result['cer']:.2f}" if rate.metric == "wer" else ""
     line = (
-        f"%WER {result['wer']:.2f} [ {result['errors']} / {result['ref_words']}, {result['insertions']} ins, "
-        f"{result['deletions']} del, {result['substitutions']} sub ]{interval}, %CER {result['cer']:.2f}, "
+        f"%{rate.name} {rate.percent:.2f} [ {counts.errors} / {counts.ref_units}, {counts.insertions} ins, "
+        f"{counts.deletions} del, {counts.substitutions} sub ]{interval}{cer_too}, "
         f"scored {result['decoded']} of {result['expected']} utterances"
     )
     return f"{line}; MISSING, and counted as deletions: {some(result['missing'])}" if result["missing"] else line

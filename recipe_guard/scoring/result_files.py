@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from recipe_guard.common.files import Json, write_json, write_lines
-from recipe_guard.scoring.error_rates import NO_WORD, Scored
+from recipe_guard.scoring.alignment import NO_WORD, Scored
+from recipe_guard.scoring.error_rates import ErrorRate
 
 
 def write_results(folder: Path, scored: list[Scored], result: Json) -> None:
@@ -26,10 +27,13 @@ def _error_report(scored: list[Scored], result: Json) -> Iterator[str]:
         "INSERTIONS: count hyp": (f"{n}   {hyp}" for n, ref, hyp in wrong if ref == NO_WORD),
         "PER-WORD STATS: word  corr tot_errs count_in_ref count_in_hyp": _word_statistics(pairs),
     }
-    correct = result["ref_words"] - result["deletions"] - result["substitutions"]
-    yield f"%WER = {result['wer']:.2f}"
-    kinds = ", ".join(f"{result[kind]} {kind}" for kind in ("insertions", "deletions", "substitutions"))
-    yield f"Errors: {kinds}, over {result['ref_words']} reference words ({correct} correct)"
+    rate = ErrorRate.of(result)
+    total, insertions, deletions, substitutions = rate.counts
+    yield f"%{rate.name} = {rate.percent:.2f}"
+    yield (
+        f"Errors: {insertions} insertions, {deletions} deletions, {substitutions} substitutions, "
+        f"over {total} reference {rate.unit}s ({total - deletions - substitutions} correct)"
+    )
     yield f"Decoded {result['decoded']} of {result['expected']} utterances. The sections below: " + ", ".join(
         title.partition(":")[0] for title in sections
     )
