@@ -44,16 +44,16 @@ def decode(folders: Folders, averaging: Averaging, search: SearchOptions, check_
         decode_test_sets(folders, averaging, search, **rest)
 
 
-@click.command(short_help="The WER of two Kaldi text files.")
+@click.command(short_help="The WER or CER of two Kaldi text files.")
 @click.argument("ref", type=EXISTING_FILE)
 @click.argument("hyp", type=EXISTING_FILE)
-@click.option("--utt2spk", type=EXISTING_FILE, help="Also give each speaker's WER.")
+@click.option("--utt2spk", type=EXISTING_FILE, help="Also give each speaker's error rate.")
 @click.option("--out-dir", type=FOLDER, help="Also write score.json, errs.txt and recogs.txt here.")
 @takes(CoverageOptions, "allow_missing")
 def score(ref: Path, hyp: Path, utt2spk: Path | None, out_dir: Path | None, allow_missing: bool) -> None:
-    """The WER of two Kaldi text files, over every utterance of REF."""
+    """The WER of two Kaldi text files, or the CER for a script without spaces, over every utterance of REF."""
     from recipe_guard.scoring.coverage import Coverage
-    from recipe_guard.scoring.error_rates import headline, read_transcripts
+    from recipe_guard.scoring.error_rates import ErrorRate, headline, read_transcripts
 
     if out_dir and (out_dir / "hyp.txt").resolve() in (ref.resolve(), hyp.resolve()):
         raise click.UsageError(f"{out_dir}/hyp.txt is an input, and would be written over. Use another --out-dir.")
@@ -62,8 +62,8 @@ def score(ref: Path, hyp: Path, utt2spk: Path | None, out_dir: Path | None, allo
         raise RecipeError(f"{ref} has no transcripts.")
     coverage = Coverage(str(ref), references, read_transcripts(utt2spk) if utt2spk else {})
     result = coverage.score(hypotheses, out_dir, how={})
-    for speaker, own in result["speakers"].items() if utt2spk else ():
-        click.echo(f"{speaker}: %WER {own['wer']:.2f} [ {own['errors']} / {own['ref_words']} ]")
+    for speaker, rate in ErrorRate.by_speaker(result).items() if utt2spk else ():
+        click.echo(f"{speaker}: %{rate.name} {rate.percent:.2f} [ {rate.counts.errors} / {rate.counts.ref_units} ]")
     click.echo(headline(result))
     if complaints := coverage.complaints(hypotheses, result, allow_missing):
         raise RecipeError(" ".join(complaints))

@@ -111,14 +111,17 @@ def fbank(jobs: _Jobs, data: DataDir, tolerance: Tolerance, perturb_speed: bool,
 
 
 @click.command()
-@flag("vocab_size", option(500, Bounded(1, 2**31 - 1), "Adjusted if the text cannot support it.", metavar="N"))
+@flag("tokens", option("auto", click.Choice(["auto", "bpe", "char"]), "auto is char for text without spaces."))
+@flag(
+    "vocab_size", option(500, Bounded(1, 2**31 - 1), "BPE pieces. Adjusted if the text cannot support it.", metavar="N")
+)
 @click.option("--bpe-model", type=EXISTING_FILE, help="Use this sentencepiece model instead of training one.")
 @_stage
-def bpe(data: DataDir, tolerance: Tolerance, vocab_size: int, bpe_model: Path | None) -> None:
+def bpe(data: DataDir, tolerance: Tolerance, tokens: str, vocab_size: int, bpe_model: Path | None) -> None:
     """Stage 2: train the tokenizer."""
     from recipe_guard.data.stages.bpe_stage import run_bpe
 
-    run_bpe(data, vocab_size, bpe_model, tolerance)
+    run_bpe(data, tokens, vocab_size, bpe_model, tolerance)
 
 
 @click.command()

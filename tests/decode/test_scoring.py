@@ -38,7 +38,7 @@ def test_counts_and_files(tmp_path):
 def test_part_of_a_test_set_is_not_a_result(tmp_path):
     lines = [f"u{n} GO LEFT" for n in range(400)]
     done = score(tmp_path, lines, lines[:150], code=1)
-    assert "150 hypotheses for 400 references" in done.err
+    assert "only 150 of 400 were decoded" in done.err
     assert "%WER 62.50" in done.out
     assert "%WER 62.50" in score(tmp_path, lines, lines[:150], "--allow-missing", "true").out
 

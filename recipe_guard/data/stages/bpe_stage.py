@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _UNKNOWN_RATE_WORTH_A_WARNING = 0.001
 
 
-def run_bpe(data: DataDir, vocab_size: int, supplied: Path | None, tolerance: Tolerance, tokens: str = "auto") -> None:
+def run_bpe(data: DataDir, tokens: str, vocab_size: int, supplied: Path | None, tolerance: Tolerance) -> None:
     if supplied and tokens != "auto":
         raise UsageError(f"--tokens {tokens} trains a tokenizer, and --bpe-model supplies one. Leave out one of them.")
     cuts = [file_digest(data.prepared(data.cuts(split))) for split in data.splits()]
