@@ -42,6 +42,8 @@ def exiting_on_errors() -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             where = f" ({error.filename})" if error.filename else ""
             _fail(f"The disk is full{where}: {error.strerror}. Free some space and run again; finished work is kept.")
+        if "No usable temporary directory" in str(error):
+            _fail(f"{error.strerror}. Free some space there, or set TMPDIR.")
         if not error.filename:
             raise
         _fail(f"{error.filename}: {error.strerror}.")

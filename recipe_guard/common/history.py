@@ -47,6 +47,7 @@ class Scanned:
 class History:
     def __init__(self, exp_dir: Path) -> None:
         self._path = Path(exp_dir) / HISTORY_FILE
+        self._has_warned = False
 
     def started(self, first_step: int) -> None:
         self._append("start", step=first_step)
@@ -80,7 +81,9 @@ class History:
                 is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
                 file.write(b"\n" + line if is_torn else line)
         except OSError as error:  # a plot is not worth a run
-            log.warning(f"Could not add to {self._path}: {error.strerror}.")
+            if not self._has_warned:
+                log.warning(f"Could not add to {self._path}: {error.strerror}.")
+            self._has_warned = True
 
 
 class Point(NamedTuple):

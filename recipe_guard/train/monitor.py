@@ -60,4 +60,8 @@ class Monitor:
 
     def _plot(self, name: str, value: float, step: int) -> None:
         if self._writer:
-            self._writer.add_scalar(name, value, step)
+            try:
+                self._writer.add_scalar(name, value, step)
+            except OSError as error:  # a plot is not worth a run
+                log.warning(f"TensorBoard's curves end here: {error.strerror}.")
+                self._writer = None
