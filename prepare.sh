@@ -51,6 +51,8 @@ source "$root/local/options.sh"
 parse_options_over_recipe "$@"
 ((${#extra_args[@]} == 0)) || die_of_usage "prepare.sh takes nothing after --"
 [[ $recipe != demo ]] || protect_from_demo "$data_dir"
+stages=(import fbank bpe limits shar)
+((stage <= 0)) || check_skipped "${stages[@]:0:stage}"
 
 if [[ -n $corpus ]] && runs_stage -1; then
   log "Stage -1: get the corpus $corpus"

@@ -22,8 +22,8 @@ max_duration=auto    # Padded seconds in a batch. auto measures what fits
 world_size=1         # Ranks to start, one for each GPU
 backend=auto         # k2 or builtin. auto uses k2 if it imports
 accelerate=auto      # Replace an icefall recipe's costly parts with faster equals. auto is true on CUDA
-use_fp16=false       # Mixed precision with float16
-use_bf16=false       # Mixed precision with bfloat16
+use_fp16=auto        # Mixed precision with float16. With both on auto, a GPU trains in half precision
+use_bf16=auto        # Mixed precision with bfloat16
 memory_limit=        # Cap each rank's CUDA memory, in GiB
 save_every_n=2000    # Steps between checkpoint-N.pt files
 keep_last_k=5        # How many of those to keep
@@ -68,6 +68,8 @@ decode() {
 # Now, and not after hours of preparing or training.
 ((stage >= 1)) || ! runs_stage 1 || train --check-options
 ((stage >= 2)) || ! runs_stage 2 || decode --check-options
+((stage < 1)) || check_skipped import fbank bpe limits shar
+((stage < 2)) || check_skipped train
 
 running= # the stage under way: one that fails gets a report too
 trap '[[ $? == [02] || -z $running ]] || ((stop_stage < 3)) || recipe_guard report --failed-stage "$running" || true' EXIT

@@ -22,7 +22,7 @@ print_help() {
 parse_options() {
   local flag name value declaration own inner given=" "
   own=$(option_lines "$0") inner=${inner_script:+$(option_lines "$inner_script")}
-  inner_args=() extra_args=()
+  inner_args=() extra_args=() given_args=()
   while (($#)); do
     flag=$1 value=
     shift
@@ -43,6 +43,9 @@ parse_options() {
     if [[ $name != normalize_text && $declaration =~ ^$name=(true|false)\  && ! $value =~ ^(true|false)$ ]]; then
       die_of_usage "$flag must be true or false, not '$value'"
     fi
+    if [[ $name =~ ^(use_fp16|use_bf16|accelerate)$ && ! $value =~ ^(true|false|auto)$ ]]; then
+      die_of_usage "$flag must be true or false, or auto, not '$value'"
+    fi
     if [[ $declaration == "$name=()"* ]]; then
       local -n list=$name
       [[ $given == *" $name "* ]] || list=()
@@ -51,7 +54,7 @@ parse_options() {
     else
       printf -v "$name" %s "$value"
     fi
-    given+="$name "
+    given+="$name " given_args+=(--given "--${name//_/-}" "$value")
   done
 }
 
@@ -82,6 +85,9 @@ parse_options_over_recipe() {
 }
 
 runs_stage() { ((stage <= $1 && $1 <= stop_stage)); }
+
+# check_skipped COMMAND...: the command line must not ask these for anything else than what they have made.
+check_skipped() { recipe_guard check-skipped "$@" "${given_args[@]}"; }
 
 # Sets $offered to every option of the script, and of the inner one, that has a value.
 offer_options() {

@@ -6,7 +6,6 @@ import shlex
 import signal
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +61,7 @@ def icefall_train(
     if check_options:
         Recipe(recipe, folders).check_training_flags(flags)
         return
-    command = _exec_command([*as_flags(ours), *Recipe(recipe, folders).training(asdict(its), flags)])
+    command = Recipe(recipe, folders).training(its, flags, lambda rest: _exec_command([*as_flags(ours), *rest]))
     os.execv(command[0], command)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from recipe_guard.cli.skipped import record_options
 from recipe_guard.common.files import locked
 from recipe_guard.common.options import (
     COUNT,
@@ -79,6 +80,7 @@ def _stage(command: Callable[..., None]) -> Callable[..., Any]:
     def run(*options: Any, data_dir: Path, max_rejected: float, exclude: frozenset[str], **values: Any) -> None:
         with locked(data_dir):
             command(*options, data=DataDir(data_dir), tolerance=Tolerance(max_rejected, exclude), **values)
+            record_options(DataDir(data_dir))
 
     return _data_dir(_max_rejected(_exclude(run)))
 
@@ -149,6 +151,7 @@ def shar(jobs: _Jobs, data_dir: Path, shard_size: int | None, max_rejected: floa
 
     with locked(data_dir):
         run_shar(DataDir(data_dir), shard_size, jobs.workers(data_dir), max_rejected)
+        record_options(DataDir(data_dir))
 
 
 COMMANDS = (corpus, import_, fbank, bpe, limits, shar)

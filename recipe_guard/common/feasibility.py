@@ -7,6 +7,7 @@ HEADS = {"transducer": ("transducer",), "ctc": ("ctc",), "both": ("transducer", 
 
 BLANK_ID = 0
 SUBSAMPLING = 4
+LONG_SECONDS = 25.0  # an utterance beyond this would pad a batch of usual ones to several times its size
 SHORTEST_INPUT_FRAMES = 9  # the fewest for which `usual_output_frames` is 1
 
 

@@ -21,7 +21,8 @@ THRESHOLDS = {
     "too_few_tokens": "min_tokens_per_second",
     "too_many_tokens": "max_tokens_per_second",
 }
-_ALWAYS_ALLOWED_SECONDS = 20.0
+_ALWAYS_ALLOWED_SECONDS = 120.0
+_UNSEGMENTED_SECONDS = 300.0  # attention grows with the square, so beyond this even trying takes long
 # A rate means little over a short clip: one word may be a single token amid silence, or be spelled out.
 _SILENCE_SECONDS = 3.0
 _SPELLING_SECONDS = 0.5
@@ -63,8 +64,9 @@ class Limits:
                 f"{SHORTEST_INPUT_FRAMES} frames are the fewest that 4x subsampling leaves one of",
             ),
             "max_cut_duration": Threshold(
-                round(max(2.5 * long, _ALWAYS_ALLOWED_SECONDS), 2),
-                f"2.5 times the 90th percentile ({long:.2f} s), and at least {_ALWAYS_ALLOWED_SECONDS:g} s",
+                round(min(max(2.5 * long, _ALWAYS_ALLOWED_SECONDS), _UNSEGMENTED_SECONDS), 2),
+                f"2.5 times the 90th percentile ({long:.2f} s), "
+                f"within {_ALWAYS_ALLOWED_SECONDS:g} to {_UNSEGMENTED_SECONDS:g} s",
             ),
             "min_tokens_per_second": Threshold(
                 round(min(usual / 5, slow / 2), 3),
@@ -107,7 +109,8 @@ class Limits:
     def _beyond(self, code: str, facts: str) -> Verdict:
         name = THRESHOLDS[code]
         threshold: Threshold = getattr(self, name)
-        remedy = "" if threshold.requested else f" Check it against its audio, or set {flag_of(name)}."
+        advice = "Segment it, with a segments file or subtitles" if code == "too_long" else "Check it against its audio"
+        remedy = "" if threshold.requested else f" {advice}, or set {flag_of(name)}."
         return rejected(code, f"{facts}; the limit is {threshold.value:g}.{remedy}", requested=threshold.requested)
 
     def to_json(self, costs: Mapping[str, Amount]) -> Json:

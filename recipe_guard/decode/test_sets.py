@@ -83,8 +83,6 @@ class SplitDecoder:
 
     def run(self, ranks: Ranks, world_size: int, threads: int) -> Json | None:
         """`world_size` is the number of this rank's workers. Only rank 0 gets the score."""
-        if ranks.rank == 0:
-            (self._folder / "score.json").unlink(missing_ok=True)
         journal = Journal(self._folder / f".progress{f'-rank{ranks.rank}' if ranks.rank else ''}")
         decoded, failures = self._decode(journal, ranks, world_size, threads)
         return self._score(decoded, failures) if ranks.rank == 0 else None

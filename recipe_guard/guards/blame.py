@@ -9,6 +9,7 @@ from recipe_guard.guards.model_state import first_non_finite
 from recipe_guard.guards.results import Outcome, Result
 
 SMALLEST_SCALE = 2.0**-16  # no valid gradient overflows fp16 here
+_USUAL_REMEDY, _REMEDIES = "Check its features and transcript.", {"out_of_memory": "Segment it."}
 
 
 def run_and_blame(passes: ForwardBackward, batch: Batch, scale: Tensor | float | None) -> Outcome:
@@ -41,7 +42,9 @@ def run_and_blame(passes: ForwardBackward, batch: Batch, scale: Tensor | float |
             outcome.model_fault, outcome.error = _explain(passes, batch, safe_scale, result), result.error
             continue
         outcome.faults += [
-            batches.fault_of(batch, row, failure.code, f"{failure.detail}. Check its features and transcript.")
+            batches.fault_of(
+                batch, row, failure.code, f"{failure.detail}. {_REMEDIES.get(failure.code, _USUAL_REMEDY)}"
+            )
             for row, failure in guilty.items()
         ]
         if len(guilty) == count:

@@ -10,6 +10,7 @@ from recipe_guard.common.faults import Fault, Verdict
 from recipe_guard.common.features import num_frames
 from recipe_guard.common.limits import Limits
 from recipe_guard.common.speeds import unperturbed
+from recipe_guard.guards.provenance import Provenance
 from recipe_guard.guards.stop_rules import StopRules
 from recipe_guard.models.tokenizer import Tokenizer
 
@@ -24,6 +25,7 @@ class CutFilter:
     output_frames: Callable[[int], int]
     rejected_before: Mapping[str, Verdict]  # by preparation
     left_out: dict[str, Fault] = field(default_factory=dict)  # by id, since a manifest may be read many times
+    kept: Provenance | None = None  # for a caller that shows each cut once
 
     def count_tokens(self, cut_id: str, seconds: float, text: str | None, source: Callable[[], str]) -> int | None:
         """None if the cut is left out."""
@@ -33,7 +35,10 @@ class CutFilter:
             verdict = self.limits.judge(original, seconds, self.output_frames(num_frames(seconds)), tokens, self.heads)
         if verdict:
             self.leave_out(Fault(cut_id, verdict.code, verdict.detail, seconds, source(), verdict.requested))
-        return None if verdict else len(tokens)
+            return None
+        if self.kept:
+            self.kept.add(cut_id, seconds, text)
+        return len(tokens)
 
     def leave_out(self, *faults: Fault) -> None:
         for fault in faults:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from recipe_guard.common import batch as batches
 from recipe_guard.common.batch import Batch
+from recipe_guard.common.feasibility import LONG_SECONDS
+from recipe_guard.common.features import FRAME_SECONDS
 from recipe_guard.guards.model_state import Buffers
 from recipe_guard.runtime.failures import describe, is_fatal, is_out_of_memory, release_memory
 
@@ -34,6 +36,7 @@ class ForwardBackward:
         self.model, self.loss_fn = model, loss_fn
         self.parameters = list(model.parameters())
         self.too_big: list[tuple[int, int]] = []  # (utterances, frames) of what ran out of memory
+        self.most_frames_if_long = math.inf  # padded, in a piece that holds a long utterance
         self.last_good: Batch | None = None
         self._buffer_owners = Buffers.owners(model)
         # A mask of -inf is a buffer too.
@@ -61,7 +64,7 @@ class ForwardBackward:
         while True:
             self.undo()
             self._is_clean = False
-            pieces, total, info = self._pieces(batch), [], dict[str, Any]()
+            pieces, total, info = self.pieces_of(batch), [], dict[str, Any]()
             try:
                 for piece in pieces:
                     total.append(self.run_whole(piece, scale, info))
@@ -95,10 +98,12 @@ class ForwardBackward:
             info[name] = info.get(name, 0) + (value.detach() if isinstance(value, Tensor) else value)
         return loss.detach().float()
 
-    def _pieces(self, batch: Batch) -> list[Batch]:
+    def pieces_of(self, batch: Batch) -> list[Batch]:
         count, frames = batch["inputs"].shape[:2]
-        if count > 1 and any(frames >= _NEARLY * t and count * frames >= _NEARLY * b * t for b, t in self.too_big):
-            return [piece for half in batches.halves(batch) for piece in self._pieces(half)]
+        is_too_big = any(frames >= _NEARLY * t and count * frames >= _NEARLY * b * t for b, t in self.too_big)
+        is_too_long = frames * FRAME_SECONDS > LONG_SECONDS and count * frames > self.most_frames_if_long
+        if count > 1 and (is_too_big or is_too_long):
+            return [piece for half in batches.halves(batch) for piece in self.pieces_of(half)]
         return [batch]
 
     def _checked(self, loss: Tensor, info: dict[str, Any]) -> PassResult:

@@ -1,9 +1,11 @@
 """Finding out before the first step whether batches fit in memory, and how large they can be."""
 
 import logging
+import operator
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +13,11 @@ import torch
 from recipe_guard.common import batch as batches
 from recipe_guard.common.batch import Batch
 from recipe_guard.common.history import Scanned
+from recipe_guard.common.remembered import Remembered
 from recipe_guard.guards.guarded_step import GuardedStep
 from recipe_guard.guards.model_state import undisturbed
 from recipe_guard.runtime.devices import device_of
-from recipe_guard.runtime.failures import is_fatal, is_out_of_memory, release_memory
+from recipe_guard.runtime.failures import empty_cache, is_fatal, is_out_of_memory, release_memory
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +38,32 @@ class OomScan:
 
     def __init__(self, step: GuardedStep, optimizer: Any) -> None:
         self._step, self._passes, self._optimizer = step, step.passes, optimizer
+        self._remembered: Remembered | None = None
+        self._known_to_fit: list[list[int]] = []
+
+    def remember_in(self, exp_dir: Path, settings: object) -> None:
+        """From here on, try no batch that an earlier start has seen fit. `settings` is all else that takes memory."""
+        device, shapes = device_of(self._step.model), [tuple(each.shape) for each in self._passes.parameters]
+        card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+        machine = torch.__version__, card and (card.name, card.total_memory), self._step.rules.ranks.rank
+        self._remembered = Remembered(exp_dir, "oom-scan", settings, shapes, machine)
+        self._known_to_fit = self._remembered.get() or []
 
     def fits(self, batch: Batch, spare_bytes: int = 0) -> bool:
         """Whether a training step on the batch leaves `spare_bytes` free."""
+        letters = max(len(text or "") for text in batch["supervisions"]["text"])
+        demand = [*batch["inputs"].shape[:2], letters, spare_bytes]
+        if any(all(map(operator.le, demand, known)) for known in self._known_to_fit):
+            return True
         if not self._optimizer.state:  # it allocates at its first step
             spare_bytes += _OPTIMIZER_COPIES * sum(p.numel() * p.element_size() for p in self._passes.parameters)
         with undisturbed(self._step.model, training=True):
             self._passes.begin_step()
             try:
                 self._run_beside_ballast(batch, spare_bytes)
+                if self._remembered:
+                    self._known_to_fit.append(demand)
+                    self._remembered.put(self._known_to_fit)
                 return True
             except Exception as error:
                 if is_fatal(error):
@@ -65,6 +85,7 @@ class OomScan:
                     break
                 too_big.append(tuple(valid["inputs"].shape[:2]))
                 valid = max(batches.halves(valid), key=lambda half: half["inputs"].numel())
+        empty_cache()
         self._passes.too_big += too_big
         self._step.rules.events.write_splits(too_big)
         self._step.rules.totals.counts.splits += len(too_big)
@@ -72,6 +93,7 @@ class OomScan:
 
     def largest(self, worst: WorstBatch, spare_bytes: int) -> Scanned:
         fitting = largest_that_fits(lambda count: self.fits(worst.of_size(count), spare_bytes), worst.utterances)
+        empty_cache()
         return Scanned(worst.seconds, worst.utterances, fitting)
 
     def check(self, worst_batches: Iterable[WorstBatch], spare_bytes: int, max_duration: float) -> list[Scanned]:

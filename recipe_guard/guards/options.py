@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import click
 
-from recipe_guard.common.options import COUNT, POSITIVE, Bounded, automatic, backend_option, option, switch
+from recipe_guard.common.options import COUNT, POSITIVE, Bounded, automatic, backend_option, option
 from recipe_guard.guards.policy import Policy
 
 
@@ -24,8 +24,10 @@ class RunOptions:
     num_epochs: int | None = automatic(COUNT, "N", "Raise it to extend a finished run.")
     max_duration: float | None = automatic(POSITIVE, "SECONDS", "Padded seconds in one rank's batch.")
     world_size: int = option(1, COUNT, "Ranks to start on this machine, one for each GPU.")
-    use_fp16: bool = switch(False, "Mixed precision with float16 and a gradient scale.")
-    use_bf16: bool = switch(False, "Mixed precision with bfloat16.")
+    use_fp16: bool | None = automatic(
+        click.BOOL, "true|false", "Mixed precision with float16. With both on auto, a GPU trains in half precision."
+    )
+    use_bf16: bool | None = automatic(click.BOOL, "true|false", "Mixed precision with bfloat16.")
     seed: int = option(
         42, Bounded(-(2**63), 2**64 - 1), "For the weights, the order and the augmentation.", metavar="N"
     )
@@ -37,5 +39,8 @@ class RunOptions:
             raise click.UsageError("Choose one of --use-fp16 and --use-bf16.")
 
     @property
-    def precision(self) -> str:
+    def precision(self) -> str | None:
+        """None if it is left to the trainer."""
+        if self.use_fp16 is None and self.use_bf16 is None:
+            return None
         return "fp16" if self.use_fp16 else "bf16" if self.use_bf16 else "fp32"

@@ -10,9 +10,12 @@ from lhotse.cut import PaddingCut
 from lhotse.dataset.sampling.dynamic_bucketing import DynamicBucketingSampler, FixedBucketBatchSizeConstraint
 from numpy.typing import ArrayLike, NDArray
 
+from recipe_guard.common.feasibility import LONG_SECONDS
 from recipe_guard.common.features import SAMPLE_RATE
 
 _FEWEST_BATCHES_PER_BUCKET = 5  # each bucket ends an epoch with a batch that is not full
+_LONG_BESIDE_THE_MEDIAN = 2.5
+_LONG_BUCKET_RATIO = 1.5  # of the longest cut to the shortest
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,22 @@ class Buckets:
         ends = np.searchsorted(filled, filled[-1] * np.arange(1, count) / count)
         bounds = np.unique([*ordered[ends], ordered[-1]]).tolist()
         return cls(tuple(bounds), tuple(max(1, int(max_duration / bound)) for bound in bounds))
+
+    @classmethod
+    def with_long_cuts_apart(
+        cls, seconds: Sequence[float], max_duration: float, most: int, readers: int = 1
+    ) -> "Buckets":
+        """Long cuts are too few to fill buckets of equal hours, and would be padded together with short ones."""
+        every = np.asarray(seconds, dtype=float)
+        usual = max(LONG_SECONDS, _LONG_BESIDE_THE_MEDIAN * float(np.median(every)))
+        buckets, long = (
+            cls.for_corpus(every[every <= usual].tolist(), max_duration, most, readers),
+            every[every > usual],
+        )
+        band = np.floor(np.log(long / usual) / np.log(_LONG_BUCKET_RATIO))
+        bounds = [float(long[band == each].max()) for each in np.unique(band)]
+        sizes = [max(1, int(max_duration / bound)) for bound in bounds]
+        return cls((*buckets.bounds, *bounds), (*buckets.sizes, *sizes))
 
     def bucket_of(self, seconds: ArrayLike) -> NDArray[np.intp]:
         return np.searchsorted(self.bounds, np.asarray(seconds))

@@ -137,11 +137,16 @@ class _PlannedBatches(torch.utils.data.Dataset[Batch | None]):
 
 
 def load_batches(
-    table: CutTable, plan: Sequence[Sequence[int]], augmentation: Augmentation | None, num_workers: int, guarded: bool
+    table: CutTable,
+    plan: Sequence[Sequence[int]],
+    augmentation: Augmentation | None,
+    num_workers: int,
+    guarded: bool,
+    pin_memory: bool = False,
 ) -> Iterable[Batch | None]:
     """A batch for each list of rows in `plan`, and None for an empty list."""
     dataset = _PlannedBatches(table, plan, augmentation, guarded)
-    return DataLoader(dataset, batch_size=None, collate_fn=unchanged, **worker_options(num_workers))
+    return DataLoader(dataset, batch_size=None, collate_fn=unchanged, **worker_options(num_workers, pin_memory))
 
 
 def sample_features(table: CutTable, count: int) -> list[torch.Tensor]:

@@ -1,6 +1,8 @@
 """Opening and averaging checkpoints, which are tied to the tokenizer and features that they were trained with."""
 
+import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,20 @@ def read_run(exp_dir: Path) -> tuple[ModelSettings, int, str]:
     return settings_of(run), run["seed"], run["precision"]
 
 
+def _is_icefalls(path: Path) -> bool:
+    """By its keys, without unpickling the objects that icefall stores."""
+    with suppress(OSError, zipfile.BadZipFile, StopIteration), zipfile.ZipFile(path) as archive:
+        keys = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+        return b"batch_idx_train" in keys and b"model_settings" not in keys
+    return False
+
+
 def load(path: Path) -> Checkpoint:
+    if _is_icefalls(path):
+        raise RecipeError(
+            f"{path} is the checkpoint of an icefall recipe, and this command works only on recipe_guard's own "
+            "Conformer. Use `recipe-guard run --icefall-recipe`, or the recipe's own scripts under `recipe-guard exec`."
+        )
     try:
         # torch 1.13's restricted loader cannot read a float.
         checkpoint = torch.load(path, map_location="cpu", weights_only=not torch.__version__.startswith("1."))

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.multiprocessing import ProcessExitedException
 
 from recipe_guard.common.console import log_to_console, share_log_files
@@ -79,7 +78,7 @@ def _tokenizer_errors_explained() -> Iterator[None]:
 def _attach(kind: Callable[..., Any], path: Path, options: ExecOptions) -> tuple[Script, Any, Checklist]:
     script = Script(path, options.backend)
     checklist = Checklist(f"Guards for {path}, with {script.k2}:")
-    if kind is Training and (torch.cuda.is_available() if options.accelerate is None else options.accelerate):
+    if kind is Training and options.is_accelerated():
         accelerate(script, checklist)
     guards = kind(script, options, checklist)
     forbid_lazy_indexing()

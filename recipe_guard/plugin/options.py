@@ -16,6 +16,11 @@ class PluginOptions(StepOptions):
         click.BOOL, "true|false", "Replace an icefall recipe's costly parts with faster equals. auto is true on CUDA."
     )
 
+    def is_accelerated(self) -> bool:
+        import torch
+
+        return torch.cuda.is_available() if self.accelerate is None else self.accelerate
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExecOptions(CoverageOptions, PluginOptions):
@@ -23,3 +28,4 @@ class ExecOptions(CoverageOptions, PluginOptions):
     dev_cuts: tuple[Path, ...] = option((), EXISTING_FILE, "Validate on these instead. May be repeated.")
     test_cuts: Path | None = option(None, EXISTING_FILE, "Decode these instead.")
     limits: Path | None = option(None, EXISTING_FILE, "A limits.json, in place of the recipe's duration filter.")
+    scan_only: bool = option(False, bool, "Find how large a batch can be, and end.", is_flag=True, hidden=True)

@@ -1,10 +1,13 @@
 """From prepared data to an icefall recipe's command lines, for `run.sh --icefall-recipe`."""
 
+import argparse
 import ast
 import difflib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +17,12 @@ from recipe_guard.common.options import Folders, flag_of
 from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
+from recipe_guard.guards.options import RunOptions
+from recipe_guard.plugin.batch_size import largest_useful_duration, measure_max_duration, usual_max_duration
 from recipe_guard.plugin.script.patching import parse
 from recipe_guard.scoring.coverage import choose_splits
 
-_BATCHES_IN_AN_EPOCH = 50  # at the least, when the batch size is ours to choose
-_SMALLEST_MAX_DURATION, _USUAL_MAX_DURATION = 10, 200
+_USUAL_EPOCHS = 30
 _CHOSEN_AT_DECODING = ("--chunk-size", "--left-context-frames")  # a causal model trains on a list of each
 _PLAIN_SEARCHES = (("greedy_search",), ("ctc-greedy-search", "ctc-decoding"))
 _TRAINED_IN = ("--context-size", "--num-decoder-layers")  # model flags that scripts declare apart from the rest
@@ -33,9 +37,11 @@ class Recipe:
         if not self._train_script.is_file():
             raise UsageError(f"{folder} has no train.py. Name a folder such as egs/librispeech/ASR/zipformer.")
 
-    def training(self, settings: Mapping[str, Any], flags: Sequence[str]) -> list[str]:
-        """`settings` are run.sh's. The user's `flags` come last, and so win."""
-        data, settings = self._data, _by_flag(settings)
+    def training(
+        self, options: RunOptions, flags: Sequence[str], command: Callable[[list[str]], list[str]]
+    ) -> list[str]:
+        """The user's `flags` come last, and so win. `command` makes a command line of the arguments of `exec`."""
+        data, settings = self._data, _by_flag(asdict(options))
         if "dev" not in data.splits():
             raise UsageError(f"icefall's recipes need a dev set, and {data.root} has none. Name one with --dev.")
         known = self._flags_of(self._train_script)
@@ -48,8 +54,26 @@ class Recipe:
         self._claim_exp_dir()
         train_cuts = data.train_manifests()
         ours = {"--train-cuts": train_cuts, "--dev-cuts": data.cuts("dev"), "--limits": data.prepared(data.limits)}
-        its = self._places() | {"--max-duration": self._max_duration()} | self._resumption(known)
-        return [*_spell(ours), str(self._train_script), *_spell(its | settings, known), *flags]
+        resumption, trained = self._resumption(known)
+        its = self._places() | {"--max-duration": usual_max_duration(self._seconds)} | resumption
+
+        def spelled(changes: Mapping[str, Any], *for_exec: str) -> list[str]:
+            theirs = [*_spell(its | settings, known), *flags, *_spell(changes, known)]
+            return command([*for_exec, *_spell(ours), str(self._train_script), *theirs])
+
+        def scan_only(seconds: int, folder: Path) -> list[str]:
+            return spelled({"--max-duration": seconds, "--exp-dir": folder, "--world-size": 1}, "--scan-only")
+
+        if options.precision is None and not _value_in(flags, "--use-fp16") and not _value_in(flags, "--use-bf16"):
+            chosen = (
+                {name: trained.get(name) for name in ("use_fp16", "use_bf16")} if trained else {"use_fp16": _has_gpu()}
+            )
+            its |= _by_flag(chosen)
+        if not options.max_duration and not _value_in(flags, "--max-duration") and _has_gpu():
+            most = largest_useful_duration(self._seconds, options.num_epochs or _USUAL_EPOCHS, options.world_size)
+            earlier = trained.get("max_duration")  # a resumed run keeps its batches
+            its["--max-duration"] = earlier or measure_max_duration(most, self._exp_dir / ".scan", scan_only)
+        return spelled({})
 
     def check_training_flags(self, flags: Sequence[str]) -> None:
         """A mistyped flag would otherwise show only after preparation. argparse takes any unambiguous beginning."""
@@ -72,9 +96,11 @@ class Recipe:
         trained = _load(self._exp_dir / f"epoch-{epoch}.pt")
         self._check_tokenizer()
         scripts = self.scripts_for(methods or self._default_methods(trained))
-        of_the_model, max_duration = self._places() | self._model_flags(trained), self._max_duration()
+        of_the_model, max_duration = self._places() | self._model_flags(trained), usual_max_duration(self._seconds)
+        avg = _value_in(flags, "--avg") or settings.get("--avg", 0)
+        is_averaged = str(avg).isdigit() and self._has_running_average(epoch, int(avg), trained)
         for split, (method, script) in itertools.product(splits, scripts.items()):
-            its = of_the_model | {"--avg": 1, "--use-averaged-model": False}
+            its = of_the_model | {"--avg": 1, "--use-averaged-model": is_averaged}
             its |= {"--decoding-method": method, "--method": method, "--max-duration": max_duration}
             its |= settings | {"--epoch": epoch}
             known = self._flags_of(script)
@@ -98,18 +124,25 @@ class Recipe:
         places = {"--bpe-model": data.prepared(data.bpe_model), "--lang-dir": data.lang}
         return {"--exp-dir": self._exp_dir, "--manifest-dir": data.cuts("train").parent} | places
 
-    def _max_duration(self) -> int:
-        seconds = [row.seconds for row in read_ledger(self._data.ledger("train")) if row.status != "rejected"]
-        wanted = max(sum(seconds) / _BATCHES_IN_AN_EPOCH, _SMALLEST_MAX_DURATION, *seconds)
-        return min(math.ceil(wanted), _USUAL_MAX_DURATION)
+    @cached_property
+    def _seconds(self) -> list[float]:
+        return [row.seconds for row in read_ledger(self._data.ledger("train")) if row.status != "rejected"]
 
-    def _resumption(self, known: set[str]) -> dict[str, Any]:
+    def _resumption(self, known: set[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The flags that resume, and what the checkpoint says of its run."""
         epochs, steps = numbered(self._exp_dir, "epoch"), numbered(self._exp_dir, "checkpoint")
         last_epoch = _load(epochs[max(epochs)]) if epochs else {}
         if steps and "--start-batch" in known and max(steps) > last_epoch.get("batch_idx_train", 0):
-            _load(steps[max(steps)])
-            return {"--start-batch": max(steps)}
-        return {"--start-epoch": max(epochs) + 1} if epochs else {}
+            return {"--start-batch": max(steps)}, _load(steps[max(steps)])
+        return {"--start-epoch": max(epochs) + 1} if epochs else {}, last_epoch
+
+    def _has_running_average(self, epoch: int, avg: int, trained: Mapping[str, Any]) -> bool:
+        """icefall's averaged model takes the epoch before those averaged, and an update of the average since."""
+        before = self._exp_dir / f"epoch-{epoch - avg}.pt"
+        if "average_period" not in trained or not before.exists():
+            return False
+        first, last = (each["batch_idx_train"] // trained["average_period"] for each in (_load(before), trained))
+        return bool(last > first)
 
     def _claim_exp_dir(self) -> None:
         if numbered(self._exp_dir, "epoch") or numbered(self._exp_dir, "checkpoint"):
@@ -152,6 +185,19 @@ def _by_flag(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What is `auto` or off is left to the recipe. Its --max-duration is a whole number."""
     given = {flag_of(name): value for name, value in settings.items() if value is not None and value is not False}
     return {flag: math.ceil(value) if isinstance(value, float) else value for flag, value in given.items()}
+
+
+def _value_in(flags: Sequence[str], flag: str) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(flag, dest="value", nargs="?")
+    value: str | None = parser.parse_known_args(flags)[0].value
+    return value
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.device_count() > 0  # unlike `is_available`, it starts no CUDA in this process
 
 
 def _spell(values: Mapping[str, Any], known: Iterable[str] | None = None) -> list[str]:

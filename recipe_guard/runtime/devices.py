@@ -38,8 +38,16 @@ def limit_memory(device: torch.device, gib: float | None) -> int:
         return 0
     total = torch.cuda.get_device_properties(device).total_memory
     allowed = min(gib * _GIB, total) if gib else total
-    torch.cuda.set_per_process_memory_fraction(allowed / total, device)
+    if gib:  # or a cap that a script has set would be lifted
+        torch.cuda.set_per_process_memory_fraction(allowed / total, device)
     return int(_HEADROOM * allowed)
+
+
+def fastest_precision(device: torch.device) -> str:
+    """Before Ampere, torch also calls bf16 supported, but only emulates it."""
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
 
 
 def make_scaler(device: torch.device, precision: str) -> Any:

@@ -14,6 +14,9 @@ _OUT_OF_MEMORY = (
     "bad_alloc",
     "cublas_status_alloc_failed",
     "cudnn_status_alloc_failed",
+    "cudnn_status_internal_error_device_allocation_failed",
+    "cudnn_status_internal_error_host_allocation_failed",
+    "cublas_status_not_initialized",  # cuBLAS found no room for its handle
     # These too mean that the batch is too large, and leave CUDA usable.
     "unable to find a valid cudnn algorithm",
     "unable to find an engine",
@@ -46,5 +49,10 @@ def describe(error: BaseException) -> str:
 
 def release_memory() -> None:
     gc.collect()
+    empty_cache()
+
+
+def empty_cache() -> None:
+    """NCCL and cuBLAS allocate outside torch's cache, and find no room if that holds the whole card."""
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -1,6 +1,7 @@
 """The worker processes of a DataLoader."""
 
 import multiprocessing
+import os
 import signal
 import traceback
 from collections.abc import Iterator
@@ -8,12 +9,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from recipe_guard.common.errors import RecipeError, first_line
-from recipe_guard.runtime.processes import exit_with_parent
+from recipe_guard.runtime.processes import exit_with_parent, usable_cores
+
+_FEWEST_WORKERS, _MOST_WORKERS = 2, 8
 
 
-def worker_options(count: int) -> dict[str, Any]:
+def workers_beside_a_gpu(world_size: int = 1) -> int:
+    """For each rank. A GPU step that is not held up needs the features of thousands of seconds each second."""
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    return min(max(usable_cores() // ranks_here - 1, _FEWEST_WORKERS), _MOST_WORKERS)
+
+
+def worker_options(count: int, pin_memory: bool = False) -> dict[str, Any]:
     """For a DataLoader."""
-    return {"num_workers": count, "worker_init_fn": _start_worker, "multiprocessing_context": "fork" if count else None}
+    workers = {"num_workers": count, "multiprocessing_context": "fork" if count else None}
+    return workers | {"worker_init_fn": _start_worker, "pin_memory": pin_memory}
 
 
 @contextmanager

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from recipe_guard.common.console import plural, some
-from recipe_guard.common.errors import UsageError
-from recipe_guard.common.files import Json
+from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.files import Json, read_json
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.data.references import fingerprint, read_references
@@ -66,6 +67,7 @@ class Coverage:
         if self.prepared_as:
             result["references"] = self.prepared_as
         if folder:
+            _spare_better_result(folder, result)
             write_results(folder, scored, result)
         return result
 
@@ -84,3 +86,14 @@ class Coverage:
                 "deletions. Pass --allow-missing true to accept that."
             )
         return found
+
+
+def _spare_better_result(folder: Path, result: Json) -> None:
+    """A decoding that fails must not destroy one that worked."""
+    with suppress(OSError, RecipeError, KeyError):  # there is none, or it is damaged
+        earlier = read_json(folder / "score.json")
+        if result["missing"] and len(earlier["missing"]) < len(result["missing"]):
+            (folder / "earlier").mkdir(exist_ok=True)
+            for path in [*folder.glob("*.txt"), folder / "score.json"]:
+                path.replace(folder / "earlier" / path.name)
+            log.warning(f"The result before this one missed fewer utterances. It is kept in {folder / 'earlier'}.")

@@ -28,7 +28,7 @@ from recipe_guard.losses.backend import transducer_loss_backend
 from recipe_guard.runtime.devices import device_of
 from recipe_guard.runtime.failures import is_out_of_memory
 from recipe_guard.runtime.halving import in_halves
-from recipe_guard.runtime.loader_workers import explain_worker_deaths
+from recipe_guard.runtime.loader_workers import explain_worker_deaths, workers_beside_a_gpu
 from recipe_guard.suspects.listing import RANKING_FILE, Ranking, Suspect, earlier_ranking, write_ranking
 from recipe_guard.suspects.misfit import choose_epochs, misfit
 from recipe_guard.suspects.reading import read_batches
@@ -38,7 +38,6 @@ log = logging.getLogger(__name__)
 _FEWEST_LISTED, _SHARE_LISTED, _LARGEST_SHARE_LISTED = 30, 0.01, 0.1
 _DEVIATIONS = 9  # median absolute ones: six of a normal distribution's
 _LEAST_MARGIN = 1.0  # nats per token. Where a model fits nearly all well, the deviation is tiny
-_WORKERS_BESIDE_A_GPU = 4
 # The limits keep the grossest wrong transcripts out of training. They are ranked all the same, to be put right.
 _REJECTED_FOR_TEXT = ("infeasible", "too_many_tokens", "too_few_tokens")
 
@@ -114,7 +113,7 @@ class _EpochModels:
 
     def misfits(self, table: CutTable, rows: list[int]) -> dict[str, float]:
         """By id, the mean over the epochs. It is infinite where the text has no alignment to the audio."""
-        workers = _WORKERS_BESIDE_A_GPU if self._device.type == "cuda" else 0
+        workers = workers_beside_a_gpu() if self._device.type == "cuda" else 0
         with explain_worker_deaths():
             return dict(progress(self._each_misfit(self._read(table, rows, workers)), "Suspects", len(rows)))
 

@@ -33,6 +33,7 @@ class Loading:
     workers: int  # of each rank
     guarded: bool
     seed: int
+    pin_memory: bool
 
 
 @dataclass(frozen=True)
@@ -119,4 +120,4 @@ class ManifestFeed:
         """This rank's share. Where the batches do not go round, it gets None rather than a duplicate."""
         loading, ranks = self._loading, self._loading.ranks
         own = [*plan, *[[]] * (-len(plan) % ranks.world_size)][ranks.rank :: ranks.world_size]
-        return load_batches(self._table, own, augmentation, loading.workers, loading.guarded)
+        return load_batches(self._table, own, augmentation, loading.workers, loading.guarded, loading.pin_memory)

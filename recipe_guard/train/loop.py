@@ -35,8 +35,8 @@ def train(options: TrainOptions) -> None:
         # Tiny gradients and Adam's squares of them would otherwise slow a CPU to a crawl.
         torch.set_flush_denormal(True)
         run = Run(options, device, ranks)
-        if ranks.rank == 0:
-            saving.write_run(options.exp_dir, run.model.settings, run.tokenizer, options.seed, options.precision)
+        if ranks.rank == 0 and run.position.epoch <= run.num_epochs:
+            saving.write_run(options.exp_dir, run.model.settings, run.tokenizer, options.seed, run.precision)
         curves = options.exp_dir / "tensorboard" if options.tensorboard and ranks.rank == 0 else None
         monitor = Monitor(curves, run.position.step + 1, options.exp_dir if ranks.rank == 0 else None)
         with closing(monitor):
@@ -119,7 +119,7 @@ class Loop:
         run, dev = self._run, self._run.dev
         if dev:
             seconds = min(bound * size for bound, size in zip(run.buckets.bounds, run.buckets.sizes, strict=True))
-            buckets = Buckets.for_corpus(dev.used.seconds, seconds, self._options.num_buckets)
+            buckets = Buckets.with_long_cuts_apart(dev.used.seconds, seconds, self._options.num_buckets)
             run.objective.warmth = 1.0
             total = run.stepper.validate(dev.unaugmented(buckets))
             self._monitor.show_validation(place, run.position.step, total)

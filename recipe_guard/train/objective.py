@@ -26,7 +26,10 @@ class Objective:
 
     def __call__(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         supervisions = batch["supervisions"]
-        features, tokens = batch["inputs"].to(self._device), self._tokenizer.encode(supervisions["text"])
+        features, tokens = (
+            batch["inputs"].to(self._device, non_blocking=True),
+            self._tokenizer.encode(supervisions["text"]),
+        )
         with torch.autocast(self._device.type, self._half_type, enabled=self._half_type is not None):
             losses = self._model(features, supervisions["num_frames"], tokens, self._backend)
         # Until the simple joiner has found the alignments, the band that it picks is a poor guide.

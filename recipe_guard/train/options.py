@@ -24,7 +24,7 @@ class TrainOptions(StepOptions, RunOptions, Folders):
     lr_epochs: float | None = automatic(POSITIVE, "N", "Epochs after which the learning rate falls as 1/epoch.")
     dropout: float = option(0.1, Number(0, 1, max_open=True), "In the encoder.")
     enable_spec_aug: bool = switch(True, "Apply SpecAugment.")
-    num_workers: int | None = automatic(click.IntRange(0), "N", "Loader processes: 4 beside a GPU, else none.")
+    num_workers: int | None = automatic(click.IntRange(0), "N", "Loader processes: up to 8 beside a GPU, else none.")
     log_interval: int = option(100, COUNT, "Steps between loss lines.")
     valid_interval: int = option(3000, COUNT, "Steps between validations within an epoch.")
     tensorboard: bool = switch(True, "Write curves to EXP/tensorboard.")

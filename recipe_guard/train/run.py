@@ -13,7 +13,7 @@ from recipe_guard.common.budget import Amount
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.feasibility import SUBSAMPLING
 from recipe_guard.common.features import FRAME_SECONDS
-from recipe_guard.common.files import digest, file_digest
+from recipe_guard.common.files import digest, file_digest, read_json
 from recipe_guard.common.history import History
 from recipe_guard.common.limits import Limits
 from recipe_guard.data.cut_table import CutTable
@@ -21,14 +21,16 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.data.rejections import lasting_rejections
 from recipe_guard.guards.cut_filter import CutFilter
 from recipe_guard.guards.guard import Guard, parts_of
+from recipe_guard.guards.provenance import Provenance
 from recipe_guard.loading.buckets import Buckets
 from recipe_guard.models import checkpoints
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.checkpoints import Checkpoint
 from recipe_guard.models.settings import PRESETS, ModelSettings
 from recipe_guard.models.tokenizer import Tokenizer
-from recipe_guard.runtime.devices import limit_memory, make_scaler
+from recipe_guard.runtime.devices import fastest_precision, limit_memory, make_scaler
 from recipe_guard.runtime.launch import require_same
+from recipe_guard.runtime.loader_workers import workers_beside_a_gpu
 from recipe_guard.runtime.random_streams import seed_everything
 from recipe_guard.runtime.ranks import Ranks
 from recipe_guard.train import saving, sizing
@@ -43,7 +45,7 @@ log = logging.getLogger(__name__)
 
 _MAX_GRAD_NORM = 5.0
 _CUTS_TO_CENTER_ON = 200
-_WORKERS_BESIDE_A_GPU = 4  # on a CPU, workers would take the cores that the model needs
+_SHAPING = ("seed", "max_duration", "num_buckets", "shar", "dropout", "enable_spec_aug")  # options, for the weights
 _WEIGHT_DECAY = 0.05
 _OUTPUT_FRAMES_PER_SECOND = 1 / (SUBSAMPLING * FRAME_SECONDS)
 _START_AFRESH = "Use another --exp-dir, or remove this one to start afresh."
@@ -56,9 +58,10 @@ class Run:
         self.options, self.device, self.ranks = options, device, ranks
         data = DataDir(options.data_dir)
         self.tokenizer = Tokenizer.load(data.prepared(data.bpe_model))
-        usual_workers = _WORKERS_BESIDE_A_GPU if device.type == "cuda" else 0
+        on_gpu = device.type == "cuda"
+        usual_workers = workers_beside_a_gpu() if on_gpu else 0  # on a CPU they would take the model's cores
         workers = usual_workers if options.num_workers is None else options.num_workers
-        loading = Loading(ranks, workers, options.guards, options.seed)
+        loading = Loading(ranks, workers, options.guards, options.seed, pin_memory=on_gpu)
         self.feed: Feed = (
             SharFeed(data, loading, options.buffer_size) if options.shar else ManifestFeed.of_train(data, loading)
         )
@@ -70,6 +73,10 @@ class Run:
             checkpoints.verify(*resumed, self.tokenizer, data.bpe_model, _START_AFRESH)
         require_same(ranks, "checkpoints in --exp-dir", resumed[1]["batch_idx_train"] if resumed else 0)
         require_same(ranks, "data in --data-dir", (self._manifests, self.tokenizer.fingerprint))
+        run_file = options.exp_dir / checkpoints.RUN_FILE
+        self._run_before = read_json(run_file) if resumed and run_file.exists() else {}
+        self.precision = options.precision or self._run_before.get("precision") or fastest_precision(device)
+        self._provenance = Provenance(options={name: getattr(options, name) for name in _SHAPING})
         self._headroom_bytes = limit_memory(device, options.memory_limit)
         self.size, settings = self._choose_model(hours, resumed)
         self._build(settings)
@@ -87,6 +94,7 @@ class Run:
     def _select(self, split: str, feed: Feed, data: DataDir) -> UsedCuts:
         limits, rejections = Limits.load(data.prepared(data.limits)), lasting_rejections(data, split)
         cut_filter = CutFilter(limits, self.tokenizer, self.options.heads, self.guard.output_frames, rejections)
+        cut_filter.kept = self._provenance if split == "train" else None
         used = feed.select(cut_filter)
         cut_filter.account_for(split, Amount(len(used.rows), sum(used.seconds)), self._rules, digest(self._manifests))
         return used
@@ -119,8 +127,8 @@ class Run:
         ]
         is_fast = {"foreach": True} if torch.__version__ < "2.4" else {"fused": True}
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), **is_fast)
-        self.scaler = make_scaler(self.device, options.precision)
-        self.objective = Objective(wrapped, options.heads, self.tokenizer, options.backend, options.precision)
+        self.scaler = make_scaler(self.device, self.precision)
+        self.objective = Objective(wrapped, options.heads, self.tokenizer, options.backend, self.precision)
         self.guard = Guard(
             wrapped,
             self.optimizer,
@@ -135,6 +143,8 @@ class Run:
             policy=options.policy,
         )
         self._rules, self._oom_scan = parts_of(self.guard)
+        demands = settings, self.precision, options.backend, options.memory_limit, self.ranks.world_size
+        self._oom_scan.remember_in(options.exp_dir, demands)
         self.stepper: Guard | Unguarded = self.guard
         if not options.guards:
             log.warning("The guards are off.")
@@ -176,28 +186,39 @@ class Run:
         given = {name: value for name in asdict(automatic) if (value := getattr(options, name)) is not None}
         self.schedule = sizing.Schedule(**(stored["schedule"] if stored else asdict(automatic)) | given)
         self.num_epochs = options.num_epochs or epochs
-        if stored and self.position.epoch > self.num_epochs and stored.get("cuts", self._cuts) != self._cuts:
-            raise RecipeError(
-                f"{options.exp_dir} has finished training on {Amount(*stored['cuts'])}, and the data now has "
-                f"{Amount(*self._cuts)}. To train on those, use a new --exp-dir or raise --num-epochs. To decode the "
-                "model as it is, pass --stage 2."
-            )
+        self._provenance.options |= asdict(self.schedule) | {"precision": self.precision}
+        if stored and self.position.epoch > self.num_epochs:
+            self._require_as_asked(stored)
         self.objective.usual_frames = (
             stored["usual_frames"] if stored else _OUTPUT_FRAMES_PER_SECOND * sum(train.seconds) / batches
         )
 
         parameters = sum(parameter.numel() for parameter in self.model.parameters())
         log.info(
-            f"For {hours:.2f} h on {self.ranks.world_size} x {self.device.type} in {options.precision}: "
+            f"For {hours:.2f} h on {self.ranks.world_size} x {self.device.type} in {self.precision}: "
             f"--size {self.size} ({parameters / 1e6:.1f}M parameters), --num-epochs {self.num_epochs} "
             f"({steps} steps each), --warm-step {self.schedule.warm_step} (warm-up), "
             f"--base-lr {self.schedule.base_lr:g}, --lr-epochs {self.schedule.lr_epochs:.3g}."
         )
 
+    def _require_as_asked(self, stored: dict[str, Any]) -> None:
+        """Nothing is left to train, so the model that is there will be taken for the result of this command."""
+        exp_dir, epochs = self.options.exp_dir, self.position.epoch - 1
+        known_before = {name: self._run_before[name] for name in ("seed", "precision") if name in self._run_before}
+        without_record = Provenance(stored.get("cuts", [0])[0], None, known_before | stored["schedule"])
+        (Provenance.load(exp_dir) or without_record).require_same(self._provenance, exp_dir)
+        if self.options.num_epochs and epochs > self.num_epochs:
+            raise RecipeError(
+                f"{exp_dir} has trained {epochs} epochs, which is more than --num-epochs {self.num_epochs}. Leave that "
+                f"flag out, or to decode the earlier model pass --stage 2 --epoch {self.num_epochs}."
+            )
+
     def _choose_buckets(self) -> Buckets:
         options, seconds = self.options, self.train.seconds
         most = sizing.largest_batch_seconds(sum(seconds), self.ranks.world_size, self.device.type)
-        buckets = Buckets.for_corpus(seconds, options.max_duration or most, options.num_buckets, self.feed.readers)
+        buckets = Buckets.with_long_cuts_apart(
+            seconds, options.max_duration or most, options.num_buckets, self.feed.readers
+        )
         return self._scanned(buckets, shrink=options.max_duration is None)
 
     def _scanned(self, buckets: Buckets, shrink: bool) -> Buckets:
@@ -231,6 +252,7 @@ class Run:
         if self.ranks.rank == 0:
             try:
                 saving.save(path, self.model, self.tokenizer, state)
+                self._provenance.save(self.options.exp_dir)
             except (OSError, RecipeError) as error:
                 failure = error
         if failure := (self.ranks.gather(failure)[0] if together else failure):

@@ -96,7 +96,8 @@ class SharFeed:
         self._augmentation = augmentation
         if self._loader is None:
             what = self._catalog, self._batching(buckets), self._collate, loading.guarded
-            self._loader = SharLoader(*what, ranks.rank, ranks.world_size, **worker_options(loading.workers))
+            options = worker_options(loading.workers, loading.pin_memory)
+            self._loader = SharLoader(*what, ranks.rank, ranks.world_size, **options)
         if position.bookmark:
             self._loader.load_state_dict(position.bookmark)
         self._loader.set_epoch(position.epoch)

@@ -17,7 +17,7 @@ def test_a_clean_run(prepared, exp):
     assert "95% interval {:.2f} to {:.2f}".format(*score(exp)["wer_ci95"]) in page["header"]
     assert "Given 90" in page["flow"]
     assert "Decoded 12" in page["flow"]
-    assert "--max-cut-duration 20 costs nothing" in page["limits"]
+    assert "--max-cut-duration 120 costs nothing" in page["limits"]
     assert "all fit" in page["training"]
     assert len(page.all("svg")) == 4
 

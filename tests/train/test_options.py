@@ -15,12 +15,13 @@ QUICK = ("--num-epochs", 1, "--tensorboard", "false")
 HAS_K2 = importlib.util.find_spec("k2") is not None
 
 
-@given(st.lists(st.floats(0.1, 30), min_size=1, max_size=200), st.floats(1, 300), st.integers(1, 30))
+@given(st.lists(st.floats(0.1, 90), min_size=1, max_size=200), st.floats(1, 300), st.integers(1, 30))
 def test_an_epoch_has_each_cut_once_and_no_batch_beyond_the_worst(seconds, max_duration, most):
-    buckets, rows = Buckets.for_corpus(seconds, max_duration, most), list(range(len(seconds)))
+    buckets, rows = Buckets.with_long_cuts_apart(seconds, max_duration, most), list(range(len(seconds)))
     batches, tokens = buckets.batches(rows, seconds, "a"), [row * 7 % 11 for row in rows]
     assert sorted(row for batch in batches for row in batch) == rows
     assert batches == buckets.batches(rows, seconds, "a")
+    assert len(batches) == buckets.count_batches(seconds)
     worst = worst_batches(buckets, seconds, tokens)
     for batch in batches:
         longest = max(seconds[row] for row in batch)
@@ -28,6 +29,15 @@ def test_an_epoch_has_each_cut_once_and_no_batch_beyond_the_worst(seconds, max_d
         count, wordiest = worst[np.searchsorted(buckets.bounds, longest)]
         assert len(batch) <= count
         assert max(tokens[row] for row in batch) <= tokens[wordiest]
+
+
+def test_long_cuts_share_no_batch_with_short_ones():
+    seconds = [*np.linspace(0.2, 6, 90), *np.linspace(30, 90, 10)]
+    buckets = Buckets.with_long_cuts_apart(seconds, 200, 30)
+    batches = [[seconds[row] for row in batch] for batch in buckets.batches(range(100), seconds, "a")]
+    long = [batch for batch in batches if max(batch) > 6]
+    assert sum(map(len, long)) == 10
+    assert all(max(batch) <= 1.5 * min(batch) for batch in long)
 
 
 def test_auto_says_what_it_picked_and_keeps_fifty_steps(prepared, tmp_path):
@@ -64,6 +74,7 @@ def test_mixed_precision(tmp_path, precision, device):
     assert f"{device} in {precision}" in run("train", *flags).err
     assert all(weight.isfinite().all() for weight in weights(tmp_path / "epoch-1.pt").values())
     assert events(tmp_path) == []
+    assert f"{device} in {precision}" in run("train", *flags[:-2], "--num-epochs", 2).err
 
 
 @pytest.mark.cuda

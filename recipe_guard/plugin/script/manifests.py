@@ -14,6 +14,7 @@ from lhotse.lazy import LazyIteratorChain
 from recipe_guard.common.errors import RecipeError, UsageError, first_line
 from recipe_guard.data.sources.cut_audit import MALFORMED
 from recipe_guard.plugin.script.patching import Script
+from recipe_guard.plugin.script.shuffling import SMALLEST_BUFFER, ShuffledLines, needs_shuffling
 
 Reading = Callable[[Iterable[Any]], Iterator[Any]]  # one pass over a manifest, as the script is to see it
 Predicate = Callable[[Any], bool]
@@ -45,18 +46,18 @@ class Manifest:
         if not (path := getattr(self.iterator.data, "path", None)):
             yield from self.iterator
             return
-        number = 1
+        position, line_number = 0, getattr(self.iterator.data, "line_number", lambda position: position + 1)
         try:
             for cut in self.iterator:
                 if not hasattr(cut, "supervisions"):
                     raise ValueError(f"it is a {type(cut).__name__}")
                 if isinstance(cut, MonoCut) and not cut.has_custom("source"):
-                    cut.source = f"{path}:{number}"
+                    cut.source = f"{path}:{line_number(position)}"
                 yield cut
-                number += 1
+                position += 1
         except (*MALFORMED, EOFError, OSError) as error:
             raise RecipeError(
-                f"{path}:{number} is not a valid cut ({first_line(error)}). "
+                f"{path}:{line_number(position)} is not a valid cut ({first_line(error)}). "
                 "`recipe-guard check --fix` writes the valid cuts to a new file."
             ) from None
 
@@ -72,16 +73,21 @@ def intercept(script: Script, own: Mapping[str, Sequence[Path]], read: Callable[
     `own` has the user's manifests for some splits. The first method of a split to be called gets them, and any other
     gets no cuts, so that they are used once where the script expects two sets.
     """
-    takers: dict[Sequence[Path], str] = {}
+    takers: dict[tuple[bool, Sequence[Path]], str] = {}
 
     def substitute(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def cuts_method(*args: Any, **kwargs: Any) -> Any:
             if (paths := own.get(split_of(name))) is None:
                 return _each(_own_cuts(method, *args, **kwargs), name.removesuffix("_cuts"), read)
-            parts = [read(name, _open(path)) for path in paths if takers.setdefault(paths, name) == name]
+            is_train = split_of(name) == "train"
+            paths = paths if takers.setdefault((is_train, paths), name) == name else ()
+            opened = [_open(path, is_train) for path in paths]
+            parts = [read(name, cuts) for cuts in opened]
             if "dict" in str(inspect.signature(method).return_annotation).lower():
                 return {f"set-{number}": part for number, part in enumerate(parts, start=1)}
+            if is_train and len(parts) > 1 and sum(sizes := [max(len(cuts), 1) for cuts in opened]) > SMALLEST_BUFFER:
+                return CutSet.mux(*parts, weights=sizes, seed=0)  # end to end, one would follow the other
             return parts[0] if len(parts) == 1 else CutSet(LazyIteratorChain(*(part.data for part in parts)))
 
         return cuts_method
@@ -141,10 +147,10 @@ def _own_cuts(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         ) from None
 
 
-def _open(path: Path) -> CutSet:
+def _open(path: Path, is_train: bool) -> CutSet:
     if not path.name.endswith((".jsonl", ".jsonl.gz")):
         raise UsageError(f"{path} is not a cuts manifest in JSON lines (.jsonl or .jsonl.gz).")
-    return CutSet.from_jsonl_lazy(path)
+    return CutSet(ShuffledLines(path)) if is_train and needs_shuffling(path) else CutSet.from_jsonl_lazy(path)
 
 
 def _each(found: Any, name: str, read: Callable[[str, CutSet], CutSet]) -> Any:

@@ -97,6 +97,9 @@ class Script:
             if name.endswith(suffix) and callable(value) and not isinstance(value, staticmethod)
         ]
 
+    def source_files(self) -> list[Path]:
+        return sorted(Path(str(module.__file__)) for module in self._modules())
+
     def owns(self, file: str) -> bool:
         """Whether the file is the recipe's or icefall's. A virtual environment may lie inside the checkout."""
         path = Path(os.path.realpath(file))

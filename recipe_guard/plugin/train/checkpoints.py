@@ -14,7 +14,9 @@ from recipe_guard.guards.finite_checkpoint import require_finite, save_whole
 from recipe_guard.plugin.script.patching import Script
 
 
-def guard_checkpoints(script: Script, after_saving: Callable[[], None]) -> None:
+def guard_checkpoints(
+    script: Script, before_saving: Callable[[dict[str, Any]], None], after_saving: Callable[[], None]
+) -> None:
     """Scripts save by several routes, all of which end in `torch.save`."""
     save = torch.save
 
@@ -25,6 +27,7 @@ def guard_checkpoints(script: Script, after_saving: Callable[[], None]) -> None:
             return
         if not (path := Path(f)).name.startswith("bad-model"):  # icefall saves those to be examined
             require_finite(obj, path)
+        before_saving(obj)
         save_whole(obj, path, lambda checkpoint, file: save(checkpoint, file, *args, **kwargs))
         after_saving()
 

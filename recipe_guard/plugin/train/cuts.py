@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from lhotse import CutSet
 from recipe_guard.common.budget import Amount
 from recipe_guard.common.faults import NO_TRANSCRIPT, Fault, Verdict, pairing_fault
 from recipe_guard.common.feasibility import usual_output_frames
-from recipe_guard.common.files import digest, file_digest
+from recipe_guard.common.files import Json, digest, file_digest
 from recipe_guard.common.limits import Limits
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.rejections import lasting_rejections
@@ -49,7 +49,6 @@ class ScriptCuts:
     def __init__(self, state: RunState, options: ExecOptions) -> None:
         self._state, self._options = state, options
         self._malformed: dict[str, Fault] = {}  # icefall's filters and datasets assert on these
-        self._files: set[Path] = set()
 
     def read(self, name: str, cuts: CutSet) -> CutSet:
         # Only within a file is a repeated id a fault: a script may repeat a set to give it weight.
@@ -75,20 +74,31 @@ class ScriptCuts:
 
         return is_kept
 
-    def account_for(self, split: str, used: Amount) -> None:
-        version = digest(sorted(map(file_digest, self._files)))
+    def account_for(self, split: str, used: Amount, version: str) -> None:
         self._filter.account_for(split, used, self._state.rules, version)
         self._state.rules.stop_for_bad_cuts(list(self._malformed.values()))
 
-    def drop_notes(self) -> None:
-        for notes in (self._filter.left_out, self._malformed, self._files):
-            notes.clear()
+    def notes(self) -> Json:
+        return {
+            "left_out": [asdict(each) for each in self._filter.left_out.values()],
+            "malformed": list(self._malformed),
+        }
+
+    def replace_notes(self, notes: Json | None) -> None:
+        self._filter.left_out = {fault["id"]: Fault(**fault) for fault in notes["left_out"]} if notes else {}
+        self._malformed = {name: self._filter.left_out[name] for name in notes["malformed"]} if notes else {}
+
+    @functools.cached_property
+    def version(self) -> str:
+        """Of what the filter goes by, beside the cuts."""
+        limits, tokenizer = self._options.limits, self._filter.tokenizer
+        ledgers = sorted(DataDir(limits.parent).ledger("train").parent.glob("*.jsonl")) if limits else []
+        return digest(limits and list(map(file_digest, [limits, *ledgers])), tokenizer and tokenizer.fingerprint)
 
     def _valid(self, original: CutSet, repeats: _Repeats, cuts: Iterable[Any]) -> Iterator[Any]:
-        if (path := getattr(original.data, "path", None)) and Path(path).is_file():
-            self._files.add(Path(path))
-        self._filter.rejected_before = self._rejections(path)
+        rejections = self._rejections(getattr(original.data, "path", None))
         for cut, is_repeat in repeats.marked(cuts):
+            self._filter.rejected_before = rejections  # manifests may be read in turns
             if is_repeat:
                 self._reject(cut, "repeated_id", "repeats the id of an earlier cut. Rename or remove it.")
             elif len(cut.supervisions) != 1:

@@ -1,27 +1,39 @@
 """A training script's data loaders: tried out before they are built."""
 
 import logging
+import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+import lhotse
+import torch
+
+from recipe_guard.common.budget import Amount
 from recipe_guard.common.console import plural
 from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.files import digest, file_digest
 from recipe_guard.common.options import flag_of
-from recipe_guard.plugin.script.loaders import guard_dataset, refuse_concatenation
-from recipe_guard.plugin.script.patching import Arguments
+from recipe_guard.common.remembered import Remembered
+from recipe_guard.plugin.script.loaders import guard_dataset, holder_of, refuse_concatenation
+from recipe_guard.plugin.script.patching import Arguments, Script
 from recipe_guard.plugin.train.cuts import ScriptCuts
 from recipe_guard.plugin.train.run_state import RunState
-from recipe_guard.plugin.train.sampler_dry_run import SamplerDryRun, dry_run_sampler
+from recipe_guard.plugin.train.sampler_dry_run import SamplerDryRun
+from recipe_guard.runtime.loader_workers import workers_beside_a_gpu
 
 log = logging.getLogger(__name__)
 
 _ENOUGH_OF_AN_EPOCH = 0.8  # of the utterances; `drop_last` costs each bucket its last batch
 _FEW_BATCHES = 10
+_REMEDIED = ("num_buckets", "drop_last")
 
 
 class TrainingLoaders:
-    def __init__(self, state: RunState, cuts: ScriptCuts, own_splits: Collection[str]) -> None:
+    def __init__(
+        self, state: RunState, cuts: ScriptCuts, own_splits: Collection[str], script: Script, accelerated: bool
+    ) -> None:
+        self._script, self._accelerated = script, accelerated
         self._state, self._cuts, self._own_splits = state, cuts, own_splits
         self.spare: list[Any] = []  # dev loaders that own data leaves empty
         self.dry_runs: dict[str, list[SamplerDryRun]] = {"train": [], "dev": []}
@@ -31,13 +43,15 @@ class TrainingLoaders:
         refuse_concatenation(args)
         if split in self._own_splits and self.dry_runs[split]:
             return self._second_loader(split, build, arguments)
-        log.info(f"{split}: reading the cuts once, for a dry run of the sampler.")
-        from_the_start = {name: None if name == "sampler_state_dict" else value for name, value in arguments.items()}
-        trial = partial(dry_run_sampler, partial(build, **from_the_start))
+        if sampler_state := arguments.get("sampler_state_dict"):
+            self._state.position.restore(sampler_state)
+            arguments = arguments | {"sampler_state_dict": None}
+        trial = partial(self._dry_run, split, partial(build, **arguments), args)
         if dry_run := trial():
-            self._cuts.account_for(split, dry_run.offered)
+            version = digest(dry_run.offered, [file_digest(path) for path in dry_run.manifests() or ()])
+            self._cuts.account_for(split, Amount(dry_run.offered.utterances, dry_run.seconds), version)
             if split == "train":
-                self._state.train_cuts += dry_run.offered.utterances
+                self._state.provenance.merge(dry_run.offered)
                 dry_run = self._fill_the_epoch(dry_run, trial, args)
             self.dry_runs[split].append(dry_run)
         else:
@@ -45,8 +59,31 @@ class TrainingLoaders:
         loader = build(**arguments)
         if dry_run:
             guard_dataset(loader)
-        self._cuts.drop_notes()  # building it took the same ones again
+        if self._accelerated and torch.cuda.is_available():
+            _feed_a_gpu(loader, self._state.rules.ranks.world_size)
+        self._cuts.replace_notes(None)  # building it took the same ones again
         return loader
+
+    def _dry_run(self, split: str, build: Callable[[], Any], args: Any) -> SamplerDryRun | None:
+        if not (dry_run := SamplerDryRun.of(build)):
+            return None
+        remembered = None
+        if split == "train" and (manifests := dry_run.manifests()):
+            ranks, sources = self._state.rules.ranks, self._script.source_files()
+            flags = self._state.provenance.options | {name: getattr(args, name, None) for name in _REMEDIED}
+            files = [(str(path), file_digest(path)) for path in (*manifests, *sources)]
+            inputs = files, flags, self._cuts.version, ranks.rank, ranks.world_size, len(self.dry_runs[split])
+            remembered = Remembered(self._state.exp_dir, "dry-run", *inputs, lhotse.__version__)
+        if remembered and (stored := remembered.get()):
+            log.info(f"{split}: the cuts and the flags are as at an earlier start, whose dry run still holds.")
+            dry_run.restore(stored)
+            self._cuts.replace_notes(stored)
+            return dry_run
+        log.info(f"{split}: reading the cuts once, for a dry run of the sampler.")
+        dry_run.run()
+        if remembered:
+            remembered.put(dry_run.to_json() | self._cuts.notes())
+        return dry_run
 
     def _second_loader(self, split: str, build: Callable[..., Any], arguments: Arguments) -> Any:
         if split == "train":
@@ -85,3 +122,11 @@ def _next_remedy(args: Any) -> dict[str, Any]:
     if getattr(args, "num_buckets", 0) > 2 and getattr(args, "bucketing_sampler", True):
         return {"num_buckets": max(args.num_buckets // 2, 2)}
     return {"drop_last": False} if getattr(args, "drop_last", False) else {}
+
+
+def _feed_a_gpu(loader: Any, world_size: int) -> None:
+    """A recipe's two workers and pageable memory would hold up the accelerated step."""
+    loader.pin_memory = True
+    is_chosen = any(argument.startswith("--num-workers") for argument in sys.argv)
+    if loader.num_workers and not is_chosen and holder_of(loader) is loader:  # or each worker runs its own sampler
+        loader.num_workers = max(loader.num_workers, workers_beside_a_gpu(world_size))

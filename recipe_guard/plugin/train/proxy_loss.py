@@ -32,17 +32,24 @@ def proxy_loss(
     """`gradients` are those of `scale` times the loss."""
 
     def install(incoming: Tensor) -> None:
-        factor = float(incoming / scale)  # 1, unless the script weights the loss
+        if present := [gradient for gradient in gradients if gradient is not None]:
+            _multiply(present, incoming / scale)  # by 1, unless the script weights the loss
         for parameter, gradient in zip(parameters, gradients, strict=True):
             if gradient is not None:
-                gradient = gradient if factor == 1 else gradient.mul_(factor)
                 parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         gradients[:] = [None] * len(gradients)  # the script keeps its loss through the next forward pass
         on_backward()
 
-    leaf = torch.tensor(value, dtype=torch.float32, device=parameters[0].device, requires_grad=True)
+    leaf = torch.full((), value, dtype=torch.float32, device=parameters[0].device, requires_grad=True)
     leaf.register_hook(install)
     return leaf.clone()
+
+
+def _multiply(gradients: list[Tensor], factor: Tensor) -> None:
+    if factor.is_cuda and torch.__version__ >= "2.1":  # reading the factor would wait for the device
+        torch._foreach_mul_(gradients, factor)
+    elif (number := float(factor)) != 1:
+        torch._foreach_mul_(gradients, number)
 
 
 def one_gradient(parameters: Sequence[nn.Parameter], value: float) -> list[Tensor | None]:

@@ -6,13 +6,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import read_json, write_json
 from recipe_guard.common.history import History
 from recipe_guard.guards.policy import Policy
+from recipe_guard.guards.provenance import Provenance
 from recipe_guard.guards.stop_rules import StopRules
+from recipe_guard.plugin.train.mid_epoch import EpochPosition
 
 log = logging.getLogger(__name__)
+
+# icefall's flags that say where and how long to run, but not what is trained.
+_NOT_SHAPING = {
+    *("start_epoch", "start_batch", "num_epochs", "world_size", "master_port", "num_workers", "save_every_n"),
+    *(
+        "keep_last_k",
+        "exp_dir",
+        "manifest_dir",
+        "bpe_model",
+        "lang_dir",
+        "tensorboard",
+        "inf_check",
+        "print_diagnostics",
+    ),
+}
 
 
 class RunState:
@@ -20,13 +36,19 @@ class RunState:
         self._policy = policy
         self.params: dict[str, Any] = {}  # the script's own, which it keeps changing
         self.history: History | None = None  # on rank 0, once the rules exist
-        self.train_cuts = 0  # that the script's sampler is given
-        self._trained_on: int | None = None  # the same, at the last checkpoint
+        self.provenance = Provenance()
+        self.position = EpochPosition()
+        self._cuts_before = 0  # where a run has no other record of its data
+        self._has_saved = False
+
+    def begin(self, args: Any) -> None:
+        plain = {name: value for name, value in vars(args).items() if isinstance(value, str | int | float)}
+        self.provenance.options = {name: value for name, value in plain.items() if name not in _NOT_SHAPING}
 
     @cached_property
     def rules(self) -> StopRules:
         """Made on first use: only then has the script joined its process group and loaded its checkpoint."""
-        exp_dir, steps_done = Path(self.params["exp_dir"]), self.params.get("batch_idx_train", 0)
+        exp_dir, steps_done = self.exp_dir, self.params.get("batch_idx_train", 0)
         rules = StopRules(exp_dir, self._policy)
         if rules.ranks.rank == 0:
             self.history = History(exp_dir)
@@ -36,22 +58,24 @@ class RunState:
         rules.ranks.gather(None)  # no rank writes before that
         if (state := rules.events.folder / "state.json").exists():
             rules.totals.load_state_dict(stored := read_json(state))
-            self._trained_on = stored.get("train_cuts")
+            self._cuts_before = stored.get("train_cuts", 0)
         return rules
+
+    @property
+    def exp_dir(self) -> Path:
+        return Path(self.params["exp_dir"])
 
     def save(self) -> None:
         if self.history:
-            self._trained_on = self.train_cuts
-            state = self.rules.totals.state_dict() | {"train_cuts": self.train_cuts}
+            state = self.rules.totals.state_dict() | {"train_cuts": self.provenance.utterances}
             write_json(self.rules.events.folder / "state.json", state)
+            self.provenance.save(self.exp_dir)
+            self._has_saved = True
 
     def require_same_data(self) -> None:
-        """A finished run trains nothing more, and must not pass for one on the new data."""
-        if self.history and self._trained_on not in (None, self.train_cuts):
-            raise RecipeError(
-                f"{self.params['exp_dir']} has finished training on {self._trained_on:,} utterances, and the data now "
-                f"has {self.train_cuts:,}. To train on those, use a new --exp-dir or raise --num-epochs."
-            )
+        """A finished run trains nothing more, and must not pass for one on other data or with other flags."""
+        if self.history and not self._has_saved:
+            (Provenance.load(self.exp_dir) or Provenance(self._cuts_before)).require_same(self.provenance, self.exp_dir)
 
 
 def _set_aside(folder: Path) -> None:

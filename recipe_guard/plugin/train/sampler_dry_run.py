@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from lhotse import CutSet
 from lhotse.dataset.sampling.base import CutSampler
 from lhotse.lazy import LazyRepeater
 
-from recipe_guard.common.budget import Amount
+from recipe_guard.common.files import Json
+from recipe_guard.guards.provenance import Provenance
 from recipe_guard.plugin.script.loaders import holder_of
+from recipe_guard.plugin.script.manifests import Manifest
 from recipe_guard.runtime.random_streams import same_random_streams
 
 _LINKS = ("cuts", "data_source", "_orig_items", "iterator", "iterators")  # lhotse's names for what a thing reads from
@@ -23,41 +26,57 @@ class SamplerDryRun:
     # Of a loader made for the purpose, so that using them leaves the real one's random state alone.
     dataset: Any
     sampler: Any
-    offered: Amount = field(default_factory=Amount)  # to the sampler
+    offered: Provenance = field(default_factory=Provenance)  # the cuts that the sampler is given
+    seconds: float = 0.0  # of those
     batched: int = 0  # utterances, in this rank's batches
     batches: int = 0
     worst: list[Any] = field(default_factory=list)  # CutSets
 
+    @classmethod
+    def of(cls, build_loader: Callable[[], Any]) -> "SamplerDryRun | None":
+        """None if the loader has no lhotse sampler."""
+        with _unnoticed():
+            holder = holder_of(build_loader())
+        return cls(holder.dataset, holder.sampler) if isinstance(holder.sampler, CutSampler) else None
 
-def dry_run_sampler(build_loader: Callable[[], Any]) -> SamplerDryRun | None:
-    """None if the loader has no lhotse sampler."""
-    with same_random_streams(torch.device("cpu")), _quietly():
-        loader = build_loader()
-        holder = holder_of(loader)
-        if not isinstance(sampler := holder.sampler, CutSampler):
+    def manifests(self) -> list[Path] | None:
+        """The files that the sampler reads. None if some of its cuts come from elsewhere."""
+        parts = list(_parts(self.sampler))
+        if any(isinstance(part, CutSet) and not part.is_lazy for part in parts):
             return None
-        dry_run, last_id = SamplerDryRun(holder.dataset, sampler), None
+        paths = [getattr(part.iterator.data, "path", None) for part in parts if isinstance(part, Manifest)]
+        files = [Path(path) for path in paths if path and Path(path).is_file()]
+        return files if files and len(files) == len(paths) else None
 
-        offered = Amount()
+    def run(self) -> None:
+        last_id, is_counting = None, True
 
         def count(cut: Any) -> bool:
             nonlocal last_id
-            if cut.id != last_id:  # a sampler may put back the cut that did not fit
-                offered.add(cut.duration)
+            if is_counting and cut.id != last_id:  # a sampler may put back the cut that did not fit
+                self.offered.add(cut.id, cut.duration, " ".join(each.text or "" for each in cut.supervisions))
+                self.seconds += cut.duration
             last_id = cut.id
             return True
 
         worst: dict[int, tuple[tuple[float, ...], Any]] = {}
-        with _once_through(sampler):
-            for cuts in sampler.filter(count):
-                dry_run.batches += 1
-                dry_run.batched += len(cuts)
+        with _unnoticed(), _once_through(self.sampler):
+            for cuts in self.sampler.filter(count):
+                self.batches += 1
+                self.batched += len(cuts)
                 for measure, size in enumerate(_sizes(cuts)):
                     if measure not in worst or size > worst[measure][0]:
                         worst[measure] = size, cuts
-    dry_run.offered = replace(offered)  # a copy, which a further pass leaves alone
-    dry_run.worst = list({id(cuts): cuts for _, cuts in worst.values()}.values())
-    return dry_run
+        is_counting = False
+        self.worst = list({id(cuts): cuts for _, cuts in worst.values()}.values())
+
+    def to_json(self) -> Json:
+        counts = {"seconds": self.seconds, "batched": self.batched, "batches": self.batches}
+        return {"offered": asdict(self.offered), "worst": [list(cuts.to_dicts()) for cuts in self.worst], **counts}
+
+    def restore(self, stored: Json) -> None:
+        self.seconds, self.batched, self.batches = stored["seconds"], stored["batched"], stored["batches"]
+        self.offered, self.worst = Provenance(**stored["offered"]), list(map(CutSet.from_dicts, stored["worst"]))
 
 
 def _sizes(cuts: Any) -> list[tuple[float, ...]]:
@@ -68,11 +87,12 @@ def _sizes(cuts: Any) -> list[tuple[float, ...]]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The script would log everything twice."""
+def _unnoticed() -> Iterator[None]:
+    """The script would log everything twice, and draw from the random streams."""
     logging.disable(logging.WARNING)
     try:
-        yield
+        with same_random_streams(torch.device("cpu")):
+            yield
     finally:
         logging.disable(logging.NOTSET)
 

@@ -18,9 +18,11 @@ from recipe_guard.guards.guarded_step import GuardedStep
 from recipe_guard.guards.oom_scan import OomScan, WorstBatch
 from recipe_guard.guards.results import Result
 from recipe_guard.guards.update import current_scale
+from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script.loaders import ScriptDataset, for_a_script
 from recipe_guard.plugin.script.patching import Arguments, Script
 from recipe_guard.plugin.script.recipe_model import LossSource, measure_subsampling
+from recipe_guard.plugin.train.musan import NoiseFailures
 from recipe_guard.plugin.train.proxy_loss import gradients_set_aside, one_gradient, proxy_loss
 from recipe_guard.plugin.train.run_state import RunState
 from recipe_guard.plugin.train.sampler_dry_run import SamplerDryRun
@@ -30,13 +32,15 @@ from recipe_guard.runtime.random_streams import same_random_streams
 log = logging.getLogger(__name__)
 
 _NEXT_TO_NOTHING = 1e-9  # frames and utterances, of a batch with none: the script divides by them
+_OVERSHOOT = 1.5
 
 
 class Steps:
     def __init__(
-        self, script: Script, state: RunState, dry_runs: dict[str, list[SamplerDryRun]], memory_limit: float | None
+        self, script: Script, state: RunState, dry_runs: dict[str, list[SamplerDryRun]], options: ExecOptions
     ) -> None:
-        self._state, self._dry_runs, self._memory_limit = state, dry_runs, memory_limit
+        self._state, self._dry_runs, self._options = state, dry_runs, options
+        self._noise_failures = NoiseFailures()
         self._compute_loss = script.get("compute_loss")
         self.source = LossSource(self._compute_loss)
         self.guarded: GuardedStep | None = None
@@ -65,6 +69,8 @@ class Steps:
         with gradients_set_aside(guarded.passes.parameters):
             loss, result = self._train(guarded, batch) if arguments["is_training"] else self._validate(guarded, batch)
         if self._is_counted:
+            if arguments["is_training"]:
+                self._noise_failures.note(batch, self._state.rules.events)
             self.on_result(arguments["is_training"], result)
         return self._as_the_script_returns(loss, result)
 
@@ -78,7 +84,7 @@ class Steps:
 
     def _begin(self, model: torch.nn.Module) -> GuardedStep:
         state, params = self._state, self._state.params
-        headroom = limit_memory(device_of(model), self._memory_limit)
+        headroom = limit_memory(device_of(model), self._options.memory_limit)
         may_probe = not params.get("print_diagnostics")  # its hooks would count what we feed the model
         output_frames = measure_subsampling(model, params.get("feature_dim", 80)) if may_probe else None
         if may_probe and not output_frames:
@@ -86,14 +92,30 @@ class Steps:
         tokenize, heads = self.source.tokenize(self._arguments), self.source.heads(model, params)
         checks = BatchChecks(heads, tokenize, params.get("vocab_size"), params.get("blank_id", 0), output_frames or int)
         guarded = GuardedStep(model, self._loss_of, checks, state.rules)
+        # lhotse closes a batch only after the cut that overfills it.
+        guarded.passes.most_frames_if_long = _OVERSHOOT * params.get("max_duration", math.inf) / FRAME_SECONDS
         with same_random_streams(device_of(model)):
             self._check_dev(checks)
             if may_probe and self._optimizer is not None:
-                scan = OomScan(guarded, getattr(self._optimizer, "optimizer", self._optimizer))  # Noam wraps one
-                scanned = scan.check(self._worst_batches(checks), headroom, params.get("max_duration", math.inf))
-                if state.history:
-                    state.history.scanned(scanned, chosen=False)
+                self._scan(guarded, headroom)
         return guarded
+
+    def _scan(self, guarded: GuardedStep, headroom: int) -> None:
+        state, worst = self._state, self._worst_batches(guarded)
+        scan = OomScan(guarded, getattr(self._optimizer, "optimizer", self._optimizer))  # Noam wraps one
+        scan.remember_in(state.exp_dir, self.memory_settings())
+        if self._options.scan_only:
+            scanned = [scan.largest(batch, headroom) for batch in worst]
+        else:
+            scanned = scan.check(worst, headroom, state.params.get("max_duration", math.inf))
+        if state.history:
+            state.history.scanned(scanned, chosen=False)
+        if self._options.scan_only:
+            raise SystemExit(0)
+
+    def memory_settings(self) -> tuple[Any, ...]:
+        options = self._options
+        return self._state.provenance.options, options.backend, options.memory_limit, options.is_accelerated()
 
     def _check_dev(self, checks: BatchChecks) -> None:
         """Now, because the script's first validation may be hours away."""
@@ -104,10 +126,11 @@ class Steps:
         rules.leave_out("dev", faults)
         rules.stop_for_bad_cuts(faults)
 
-    def _worst_batches(self, checks: BatchChecks) -> Iterator[WorstBatch]:
+    def _worst_batches(self, guarded: GuardedStep) -> Iterator[WorstBatch]:
         for dry_run in self._dry_runs["train"]:
             for cuts in dry_run.worst:
-                if valid := checks(ScriptDataset(dry_run.dataset)[cuts])[0]:
+                if valid := guarded.checks(ScriptDataset(dry_run.dataset)[cuts])[0]:
+                    valid = max(guarded.passes.pieces_of(valid), key=lambda piece: piece["inputs"].numel())
                     count, frames = valid["inputs"].shape[:2]
                     yield WorstBatch(count, frames * FRAME_SECONDS, functools.partial(_first_rows, valid))
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from recipe_guard.common.remembered import Remembered
 from recipe_guard.guards.results import Result, add_up
 from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script import manifests
@@ -31,13 +32,14 @@ class Training:
     def __init__(self, script: Script, options: ExecOptions, checklist: Checklist) -> None:
         self._run, self._state = script.get("run"), RunState(options.policy)
         self._recent: dict[bool, list[Result]] = {True: [], False: []}  # by `is_training`
+        self._is_accelerated = options.is_accelerated()
         cuts = ScriptCuts(self._state, options)
         # A few scripts validate on their test set.
         given = {"train": options.train_cuts, "dev": options.dev_cuts, "test": options.dev_cuts}
         own = {split: paths for split, paths in given.items() if paths}
         self._script, self._has_own_train = script, "train" in own
-        loaders = self._loaders = TrainingLoaders(self._state, cuts, own)
-        self._steps = Steps(script, self._state, loaders.dry_runs, options.memory_limit)
+        loaders = self._loaders = TrainingLoaders(self._state, cuts, own, script, self._is_accelerated)
+        self._steps = Steps(script, self._state, loaders.dry_runs, options)
         self._steps.on_result = self._note
 
         has_cuts = manifests.intercept(script, own, cuts.read)
@@ -50,7 +52,7 @@ class Training:
         script.around("train_one_epoch", self._epoch)
         has_validation = script.around("compute_validation_loss", self._validation)
         script.around("display_and_save_batch", self._save_batch)
-        guard_checkpoints(script, after_saving=self._state.save)
+        guard_checkpoints(script, before_saving=self._state.position.correct, after_saving=self._state.save)
         allow_ranks_on_a_cpu(script)
 
         no_loaders = "the script has no class with `*dataloaders` methods"
@@ -69,6 +71,7 @@ class Training:
         checklist.add("atomic, finite checkpoints")
 
     def run(self, rank: int, world_size: int, args: Any) -> None:
+        self._state.begin(args)
         if self._has_own_train:
             do_without_musan(self._script, args)
         error: BaseException | None = None
@@ -89,13 +92,32 @@ class Training:
         return self._state.params
 
     def _own_scan(self, scan: Callable[..., Any], arguments: Arguments) -> Any:
-        """It still runs: some scripts step the optimizer in it, and the weights are to be a stock run's."""
+        """It draws from the random streams and may step the optimizer, so a stock run's weights need it.
+
+        An accelerated run, which need not match bit for bit, runs it only at its first start.
+        """
+        passed = Remembered(self._state.exp_dir, "recipe-scan", self._steps.memory_settings())
+        if (
+            self._is_accelerated
+            and self._state.params.get("batch_idx_train")
+            and all(self._state.rules.ranks.gather(passed.get()))
+        ):
+            return None
         self._steps.enter(arguments, is_epoch=False)
-        return scan(**arguments)
+        returned = scan(**arguments)
+        passed.put(True)
+        return returned
 
     def _epoch(self, train_one_epoch: Callable[..., Any], arguments: Arguments) -> Any:
+        position = self._state.position
+        if "train_dl" in arguments:
+            arguments = arguments | {"train_dl": position.rest_of_epoch(arguments["train_dl"], self._state.params)}
+            if arguments["train_dl"] is None:  # the script would divide by its frames
+                position.batches_done = None
+                return None
         self._steps.enter(arguments, is_epoch=True)
         returned = train_one_epoch(**arguments)
+        position.batches_done = None
         self._plot("train", add_up(self._take(is_training=True)).info)
         if self._steps.guarded:
             self._steps.guarded.check_model()  # before the script saves it
@@ -138,6 +160,8 @@ class Training:
 
     def _note(self, is_training: bool, result: Result) -> None:
         self._recent[is_training].append(result)
+        if is_training and self._state.position.batches_done is not None:
+            self._state.position.batches_done += 1
         if is_training and len(self._recent[True]) >= self._state.params.get("log_interval", 50):
             self._plot("train", add_up(self._take(is_training=True)).info)
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from icefall import yes_or_no
 from lhotse import load_manifest, load_manifest_lazy
-from lhotse.dataset import DynamicBucketingSampler, K2SpeechRecognitionDataset, SpecAugment
+from lhotse.dataset import CutMix, DynamicBucketingSampler, K2SpeechRecognitionDataset, SpecAugment
 from torch.utils.data import DataLoader
 
 
@@ -27,9 +27,13 @@ class WordsDataModule:
         noise = load_manifest(self.args.manifest_dir / "musan_cuts.jsonl.gz") if self.args.reads_musan else ()
         assert len(noise) or not self.args.enable_musan
         transforms = [SpecAugment(time_warp_factor=None)] * self.args.enable_spec_aug
-        return self._loader(
-            cuts_train, transforms, shuffle=True, num_buckets=self.args.num_buckets, drop_last=self.args.drop_last
-        )
+        sampling = {"shuffle": True, "num_buckets": self.args.num_buckets, "drop_last": self.args.drop_last}
+        loader = self._loader(cuts_train, transforms, **sampling)
+        if self.args.enable_musan:
+            loader.dataset.cut_transforms = [CutMix(noise, p=0.5, preserve_id=True)]
+        if sampler_state_dict:
+            loader.sampler.load_state_dict(sampler_state_dict)
+        return loader
 
     def valid_dataloaders(self, cuts_valid):
         return self._loader(cuts_valid)

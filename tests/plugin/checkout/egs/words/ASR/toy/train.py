@@ -28,6 +28,8 @@ def get_parser():
     parser.add_argument("--world-size", type=int, default=1)
     parser.add_argument("--master-port", type=int)
     parser.add_argument("--start-epoch", type=int, default=1)
+    parser.add_argument("--start-batch", type=int, default=0)
+    parser.add_argument("--save-every-n", type=int, default=2000)
     parser.add_argument("--num-epochs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--lr", type=float, default=0.003)
@@ -54,6 +56,7 @@ def display_and_save_batch(batch, params):
 def compute_loss(params, model, sp, batch, is_training):
     device, supervisions = next(model.parameters()).device, batch["supervisions"]
     texts = batch["supervisions"]["text"]
+    assert batch["inputs"].size(1) == supervisions["num_frames"].max()
     y = k2.RaggedTensor(sp.encode(texts, out_type=int)).to(device)
     with torch.set_grad_enabled(is_training):
         loss = model(batch["inputs"].to(device), supervisions["num_frames"].to(device), y, params.use_ctc)
@@ -93,6 +96,11 @@ def train_one_epoch(params, model, optimizer, sp, train_dl, valid_dls, scaler, w
         if (index + 1) % params.batches_per_step == 0:
             scaler.step(optimizer)
             scaler.update()
+        with open(params.exp_dir / "batches.txt", "a") as listing:
+            print(*(cut.id for cut in batch["supervisions"]["cut"]), file=listing)
+        if params.batch_idx_train % params.save_every_n == 0:
+            states = {"model": model.state_dict(), "sampler": train_dl.sampler.state_dict()}
+            torch.save(states | params, params.exp_dir / f"checkpoint-{params.batch_idx_train}.pt")
     for valid_dl in valid_dls:
         total = compute_validation_loss(params=params, model=model, sp=sp, valid_dl=valid_dl, world_size=world_size)
         logging.info(f"validation: {total['loss'] / total['frames']:.3f} over {total['frames']:.0f} frames")
@@ -111,8 +119,10 @@ def run(rank, world_size, args):
     params.update(vocab_size=sp.get_piece_size(), blank_id=0)
     model = bare_model = Model(params).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), params.lr)
-    if params.start_epoch > 1:
-        checkpoint = torch.load(params.exp_dir / f"epoch-{params.start_epoch - 1}.pt", weights_only=False)
+    checkpoint = {}
+    if params.start_epoch > 1 or params.start_batch:
+        name = f"checkpoint-{params.start_batch}.pt" if params.start_batch else f"epoch-{params.start_epoch - 1}.pt"
+        checkpoint = torch.load(params.exp_dir / name, weights_only=False)
         model.load_state_dict(checkpoint["model"])
         params.batch_idx_train = checkpoint["batch_idx_train"]
     if world_size > 1:
@@ -122,7 +132,9 @@ def run(rank, world_size, args):
         return c.duration >= params.shortest and len(c.supervisions[0].text) > 0
 
     words = WordsDataModule(args)
-    train_dl = words.train_dataloaders(words.train_cuts().filter(remove_short_and_long_utt), sampler_state_dict=None)
+    train_dl = words.train_dataloaders(
+        words.train_cuts().filter(remove_short_and_long_utt), sampler_state_dict=checkpoint.get("sampler")
+    )
     if params.loaders[0] > 1:
         words.train_dataloaders(words.other_corpus_cuts())
     dev_sets = [words.dev_clean_cuts(), words.dev_other_cuts()]
@@ -132,6 +144,8 @@ def run(rank, world_size, args):
     scaler = make_scaler(params, device)
     if params.room_for:
         run_short_of_memory(bare_model, device, params.room_for)
+    if params.start_batch:
+        list(train_dl.sampler)  # as icefall's OOM scan does
     for epoch in range(params.start_epoch, params.num_epochs + 1):
         params.cur_epoch = epoch
         train_dl.sampler.set_epoch(epoch)

@@ -1,0 +1,94 @@
+"""Making sure that an option for a stage that is skipped says what that stage was really run with."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+
+from recipe_guard.common.errors import UsageError
+from recipe_guard.common.files import digest, file_digest, read_json, write_json
+from recipe_guard.common.options import FOLDER
+from recipe_guard.data.layout import DataDir
+from recipe_guard.guards.provenance import Provenance
+
+log = logging.getLogger(__name__)
+
+_NOT_SHAPING = ("data_dir", "nj", "executor", "max_rejected", "heads", "shar")  # or applied again by training
+_LISTS = ("", ".scp", ".txt", ".lab", ".csv", ".tsv", ".json", ".jsonl", ".gz", ".srt", ".vtt", ".stm")
+
+
+def record_options(data: DataDir) -> None:
+    """Of the preparation command that has just succeeded."""
+    context = click.get_current_context()
+    options = {name: _comparable(name, value) for name, value in context.params.items() if name not in _NOT_SHAPING}
+    if context.command.name != "limits":
+        options.pop("exclude", None)  # the stages before only excuse those ids
+    write_json(_record(data, str(context.command.name)), options)
+
+
+@click.command("check-skipped", hidden=True)
+@click.argument("names", nargs=-1)
+@click.option("--given", nargs=2, multiple=True)
+@click.option("--data-dir", type=FOLDER, default="data")
+@click.option("--exp-dir", type=FOLDER, default="exp")
+@click.pass_context
+def check_skipped(
+    context: click.Context, names: tuple[str, ...], given: tuple[tuple[str, str], ...], data_dir: Path, exp_dir: Path
+) -> None:
+    commands, changes = context.find_root().command.commands, []  # type: ignore[attr-defined]
+    for name in names:
+        if not (asked := _parsed(commands[name], given, context)):
+            continue
+        if name == "train":
+            trained = Provenance.load(exp_dir) or Provenance()
+            changes += [f"{exp_dir} was trained {change}" for change in trained.changed_options(asked)]
+        elif (path := _record(DataDir(data_dir), name)).exists():
+            before, flags = read_json(path), {each.name: each.opts[0] for each in commands[name].params}
+            changed = [key for key, value in asked.items() if key in before and before[key] != _comparable(key, value)]
+            changes += [f"{data_dir} was prepared with another {flags[key]}" for key in changed]
+        elif data_dir.exists() and name == "import":
+            log.warning(f"{data_dir} has no record of its sources. It is used as it is, whatever is named now.")
+    if changes:
+        raise UsageError(
+            f"{'; '.join(dict.fromkeys(changes))}. --stage skips the work that would change that. Start at an earlier "
+            "stage, or leave the option out."
+        )
+
+
+def _parsed(command: click.Command, given: tuple[tuple[str, str], ...], context: click.Context) -> dict[str, Any]:
+    parsed = {}
+    for parameter in command.params:
+        if parameter.name not in _NOT_SHAPING and (
+            values := [value for flag, value in given if flag in parameter.opts]
+        ):
+            try:
+                parsed[str(parameter.name)] = parameter.process_value(
+                    context, values if parameter.multiple else values[-1]
+                )
+            except click.BadParameter as error:  # the sources may lie on another machine
+                log.warning(
+                    f"{parameter.opts[0]} is for a stage that is skipped, and cannot be checked: {error.message}"
+                )
+    return parsed
+
+
+def _comparable(name: str, value: Any) -> Any:
+    """A file or folder goes by what it lists, so that it may be moved."""
+    if isinstance(value, tuple):
+        return [_comparable(name, each) for each in value]
+    if isinstance(value, frozenset):
+        return digest(sorted(value))
+    if not isinstance(value, Path):
+        return value
+    if name == "audio_root":
+        return str(value.resolve())
+    files = sorted(path for path in value.glob("[!.]*") if path.suffix in _LISTS and path.is_file())
+    return digest([file_digest(path) for path in files or [value] if path.is_file()] or value.resolve().name)
+
+
+def _record(data: DataDir, command: str) -> Path:
+    return data.state / f"{command}-options.json"
+
+
+COMMANDS = (check_skipped,)

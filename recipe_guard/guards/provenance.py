@@ -1,0 +1,57 @@
+"""What a run was trained on and with, so that a finished one cannot pass for a run on something else."""
+
+import hashlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import Json, read_json, write_json
+from recipe_guard.common.options import flag_of
+
+_FILE = "made_from.json"
+
+
+@dataclass
+class Provenance:
+    utterances: int = 0
+    fingerprint: int | None = None  # of their ids, lengths and transcripts, in any order. None if it is not known
+    options: Json = field(default_factory=dict)  # those that shape the weights. None stands for auto
+
+    def add(self, cut_id: str, seconds: float, text: str | None) -> None:
+        described = f"{cut_id}\t{seconds:.3f}\t{text}".encode(errors="backslashreplace")
+        self.merge(Provenance(1, int.from_bytes(hashlib.blake2b(described, digest_size=6).digest())))
+
+    def merge(self, other: "Provenance") -> None:
+        self.utterances += other.utterances
+        self.fingerprint = ((self.fingerprint or 0) + (other.fingerprint or 0)) % 2**48
+
+    def save(self, exp_dir: Path) -> None:
+        """With each checkpoint."""
+        write_json(exp_dir / _FILE, asdict(self))
+
+    @classmethod
+    def load(cls, exp_dir: Path) -> "Provenance | None":
+        if not (exp_dir / _FILE).exists():
+            return None
+        stored = read_json(exp_dir / _FILE)
+        return cls(stored.get("utterances", 0), stored.get("fingerprint"), stored.get("options", {}))
+
+    def changed_options(self, now: Json) -> list[str]:
+        return [
+            f"with {flag_of(name)} {'auto' if before is None else before}, not {now[name]}"
+            for name, before in self.options.items()
+            if now.get(name) not in (None, before)
+        ]
+
+    def require_same(self, now: "Provenance", exp_dir: Path) -> None:
+        """For a run that has nothing left to train."""
+        changes = self.changed_options(now.options)
+        if self.utterances not in (0, now.utterances):
+            changes.insert(0, f"on {self.utterances:,} utterances, and the data now has {now.utterances:,}")
+        elif self.fingerprint not in (None, now.fingerprint):
+            changes.insert(0, "on other transcripts or recordings than the data now has")
+        if changes:
+            raise RecipeError(
+                f"{exp_dir} has finished training {'; '.join(changes)}. To train as now asked, use a new --exp-dir "
+                "or raise --num-epochs. To decode the model as it is, pass --stage 2."
+            )

@@ -1,0 +1,155 @@
+"""Cuts that lhotse allows, and starts that icefall offers, on which its recipes go wrong."""
+
+import re
+import shutil
+
+import pytest
+import torch
+from builders import blamed, events, spoil
+from commands import Process, run
+from scripts import TOY, checkpoint, train_toy
+
+from recipe_guard.common.files import read_jsonl, write_jsonl
+from recipe_guard.common.options import Folders
+from recipe_guard.plugin.batch_size import largest_useful_duration
+from recipe_guard.plugin.recipe import Recipe
+from recipe_guard.plugin.script.loaders import for_a_script
+
+
+def batches_of(exp):
+    return [line.split() for line in (exp / "batches.txt").read_text().splitlines()]
+
+
+def test_supervisions_that_fall_short_of_their_cuts(data, tmp_path):
+    def shorten(cut, _):
+        cut["supervisions"][0]["duration"] = round(cut["duration"] - 0.012, 3)
+
+    spoil(data, "train", **{f"n{number}": shorten for number in range(90)})
+    assert "Trained on 90 utterances" in train_toy(data, tmp_path).err
+    assert events(tmp_path) == []
+
+
+def test_a_supervision_that_starts_late_gets_its_own_frames():
+    inputs = torch.randn(2, 10, 3)
+    spans = {"text": ["A", "B"], "start_frame": torch.tensor([0, 4]), "num_frames": torch.tensor([7, 6])}
+    cropped = for_a_script({"inputs": inputs, "supervisions": spans})
+    assert torch.equal(cropped["inputs"][0], inputs[0, :7])
+    assert torch.equal(cropped["inputs"][1, :6], inputs[1, 4:])
+    assert cropped["supervisions"]["start_frame"].tolist() == [0, 0]
+
+
+def test_a_run_resumes_in_mid_epoch_with_the_next_batch(prepared, tmp_path):
+    flags = "--save-every-n", 1, "--num-workers", 2  # which keep the sampler ahead of the training
+    train_toy(prepared, tmp_path / "whole", *flags)
+    whole = batches_of(tmp_path / "whole")
+    for done in (4, len(whole)):
+        (exp := tmp_path / f"after-{done}").mkdir()
+        (exp / "batches.txt").touch()
+        shutil.copy(tmp_path / f"whole/checkpoint-{done}.pt", exp)
+        train_toy(prepared, exp, *flags, "--start-batch", done)
+        assert batches_of(exp) == whole[done:]
+        assert checkpoint(exp / "epoch-1.pt")["batch_idx_train"] == len(whole)
+
+
+def first_cuts(*manifests):
+    from recipe_guard.plugin.script import manifests as intercepting
+    from recipe_guard.plugin.script.patching import Script
+
+    script = Script(TOY / "train.py", "auto")
+    numbered = lambda _, cuts: type(cuts)(intercepting.Manifest(cuts, iter))  # noqa: E731
+    intercepting.intercept(script, {"train": manifests}, numbered)
+    for cut in script.get("WordsDataModule")(None).train_cuts():
+        print(cut.id, cut.source)
+
+
+@pytest.mark.parametrize("files", [["ab"], ["a", "b"]], ids=["one-manifest", "two"])
+def test_corpora_in_the_order_of_their_ids_are_shuffled(prepared, tmp_path, files):
+    cut = next(read_jsonl(prepared / "fbank/cuts_train.jsonl.gz"))
+    for name in files:
+        write_jsonl(tmp_path / f"{name}.jsonl", (cut | {"id": f"{c}{n:04d}"} for c in name for n in range(2500)))
+    lines = Process(first_cuts, *(tmp_path / f"{name}.jsonl" for name in files)).wait().expecting(0).out.splitlines()
+    sources = dict(map(str.split, lines))
+    assert len(lines) == len(sources) == 5000
+    assert 30 < sum(line.startswith("b") for line in lines[:100]) < 70
+    assert sources["a0041"].endswith(".jsonl:42")
+
+
+def test_one_manifest_as_train_and_dev(prepared, tmp_path):
+    manifest, model = prepared / "fbank/cuts_dev.jsonl.gz", prepared / "lang_bpe/bpe.model"
+    own = "--train-cuts", manifest, "--dev-cuts", manifest
+    done = run("exec", *own, TOY / "train.py", "--exp-dir", tmp_path, "--bpe-model", model)
+    assert re.findall(r"(\w+): using (\d+)", done.err) == [("train", "16"), ("dev", "16")]
+
+
+def test_unreadable_noise_costs_no_speech(prepared, tmp_path):
+    noise = [cut | {"supervisions": []} for cut in read_jsonl(prepared / "fbank/cuts_test.jsonl.gz")]
+    noise[0]["features"]["storage_path"] = str(tmp_path / "gone.lca")
+    write_jsonl(tmp_path / "musan_cuts.jsonl.gz", noise)
+    done = train_toy(prepared, tmp_path / "exp", "--manifest-dir", tmp_path)
+    assert "Trained on 90 utterances" in done.err
+    assert blamed(tmp_path / "exp") == {}
+    assert {event["code"] for event in events(tmp_path / "exp")} == {"unreadable_noise"}
+
+    write_jsonl(tmp_path / "musan_cuts.jsonl.gz", noise[:1])
+    done = train_toy(prepared, tmp_path / "broken", "--manifest-dir", tmp_path, "--num-epochs", 5, code=1)
+    assert "Fix MUSAN" in done.err
+
+
+def test_the_dry_run_is_remembered_until_the_cuts_change(data, tmp_path):
+    spoil(data, "train", n2=lambda cut, _: cut.update(supervisions=[]))
+    train_toy(data, tmp_path)
+    again = train_toy(data, tmp_path, "--start-epoch", 2, "--num-epochs", 2).err
+    assert "train: reading the cuts" not in again
+    assert "train: using 89 utterances" in again
+    assert "no_supervision: train-002" in again
+    spoil(data, "train", n3=lambda cut, _: cut.update(supervisions=[]))
+    assert "train: using 88 utterances" in train_toy(data, tmp_path, "--start-epoch", 3, "--num-epochs", 3).err
+
+
+def as_beside_a_gpu():
+    from recipe_guard.plugin import batch_size, recipe
+
+    recipe._has_gpu = lambda: True
+    batch_size._UPDATES = 1
+
+
+def test_the_batch_size_is_measured_once_where_there_is_a_gpu(prepared, tmp_path):
+    command = "icefall-train", TOY, "--data-dir", prepared, "--exp-dir", tmp_path, "--use-fp16", "false"
+    done = run(*command, "--num-epochs", 1, "--", "--room-for", 8, setup=as_beside_a_gpu)
+    most, chosen = map(int, re.findall(r"(?:how much of|Using) --max-duration (\d+)", done.err))
+    assert 1 < chosen < most / 4
+    assert checkpoint(tmp_path / "epoch-1.pt")["max_duration"] == chosen
+    assert "Measuring" not in run(*command, "--num-epochs", 2, "--", "--room-for", 8, setup=as_beside_a_gpu).err
+    assert checkpoint(tmp_path / "epoch-2.pt")["max_duration"] == chosen
+
+
+def test_a_large_batch_leaves_enough_updates():
+    forty_hours, thousand_hours = [10.0] * 14_400, [10.0] * 360_000
+    assert largest_useful_duration(forty_hours, epochs=30, world_size=1) == 432
+    assert largest_useful_duration(forty_hours, epochs=30, world_size=8) == 200
+    assert largest_useful_duration(thousand_hours, epochs=30, world_size=8) == 1350
+
+
+def test_avg_uses_the_running_average_where_there_is_one(prepared, tmp_path):
+    recipe = shutil.copytree(TOY, tmp_path / "toy")
+    with (recipe / "decode.py").open("a") as script:
+        print('def more(parser): parser.add_argument("--use-averaged-model")', file=script)
+    for epoch in (1, 2, 3):
+        torch.save({"batch_idx_train": 130 * epoch, "average_period": 200}, tmp_path / f"epoch-{epoch}.pt")
+
+    def is_averaged(settings, *flags):
+        (command,) = Recipe(recipe, Folders(prepared, tmp_path)).decodings((), ["greedy_search"], settings, flags)
+        return "--use-averaged-model=True" in command
+
+    assert is_averaged({"avg": 2})
+    assert is_averaged({}, "--avg", "2")
+    assert not is_averaged({"avg": 1})  # the average has not moved since epoch 2
+    assert not is_averaged({"avg": 3})  # there is no epoch 0
+    assert not is_averaged({})
+
+
+def test_transcribe_knows_an_icefall_checkpoint(prepared, tmp_path):
+    run("icefall-train", TOY, "--data-dir", prepared, "--exp-dir", tmp_path, "--num-epochs", 1)
+    said = run("transcribe", "--exp-dir", tmp_path, prepared.parent / "test/test-000.wav", code=1).err
+    assert "is the checkpoint of an icefall recipe" in said
+    assert "Move it" not in said

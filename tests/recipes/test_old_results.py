@@ -1,0 +1,64 @@
+"""No old result passes for a new one, and a failed command destroys no good one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from builders import append, features_gone, score, speech_dir, spoil
+from commands import run, script
+
+from recipe_guard.common.files import read_json
+
+TOY = Path(__file__).parents[1] / "plugin/checkout/egs/words/ASR/toy"
+
+
+@pytest.fixture(scope="module")
+def finished(once):
+    def build(folder):
+        for split, count in [("train", 12), ("dev", 3), ("test", 4)]:
+            speech_dir(folder / split, count)
+        sources = "--train", "train", "--dev", "dev", "--test", "test"
+        script("run.sh", *sources, "--num-epochs", 2, "--model", "ctc", "--suspects", "false", "--nj", 1, cwd=folder)
+
+    return once("finished", build)
+
+
+@pytest.fixture
+def project(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "project", symlinks=True)
+
+
+def test_an_option_for_a_skipped_stage_must_be_what_that_stage_had(project):
+    script("run.sh", "--train", "train", "--test", "test", "--seed", 42, "--stage", 3, cwd=project)
+    new = speech_dir(project / "new", 2)
+    assert "prepared with another --test" in script("run.sh", "--test", new, "--stage", 2, cwd=project, code=2).err
+    assert "with --seed 42, not 7" in script("run.sh", "--seed", 7, "--stage", 2, cwd=project, code=2).err
+    assert "--perturb-speed" in script("prepare.sh", "--perturb-speed", "true", "--stage", 3, cwd=project, code=2).err
+    append(project / "test", text="test-009 GO")
+    assert "prepared with another --test" in script("run.sh", "--test", "test", "--stage", 2, cwd=project, code=2).err
+    for record in project.glob("data/.stages/*-options.json"):
+        record.unlink()
+    assert "no record of its sources" in script("run.sh", "--test", "test", "--stage", 3, cwd=project).err
+
+
+def test_fewer_epochs_than_were_trained(project):
+    assert "--stage 2 --epoch 1" in run("train", "--model", "ctc", "--num-epochs", 1, cwd=project, code=1).err
+
+
+def test_a_decoding_that_misses_utterances_keeps_the_result_that_missed_none(project):
+    before = score(project / "exp", "ctc-greedy-search")
+    spoil(project / "data", "test", n1=features_gone, n2=features_gone)
+    assert "only 2 of 4" in run("decode", cwd=project, code=1).err
+    assert read_json(project / "exp/decode/test/ctc-greedy-search/earlier/score.json") == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--", "--base-lrr", 1), "--base-lr"),
+        (("--icefall-recipe", TOY, "--", "--use-ctk", 1), "has no --use-ctk. Is it --use-ctc?"),
+    ],
+)
+def test_a_mistyped_flag_is_caught_before_preparation(finished, tmp_path, flags, message):
+    assert message in script("run.sh", "--train", finished / "train", *flags, cwd=tmp_path, code=2).err
+    assert not list(tmp_path.iterdir())
