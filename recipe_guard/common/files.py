@@ -9,7 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +22,9 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _PARTIAL = ".partial-"
+_READERS = ".readers"
+
+_being_changed: set[Path] = set()  # by this process
 
 
 @contextmanager
@@ -66,6 +69,53 @@ def is_locked(folder: Path) -> bool:
             return False
     except RecipeError:
         return True
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Keep preparation from changing `folder`. Any number of processes may read, and need no right to write."""
+    refusal = f"{folder} is being prepared. Wait until `recipe-guard prepare` has finished."
+    with _readers_lock(folder, fcntl.LOCK_SH, refusal):
+        yield
+
+
+@contextmanager
+def changing(folder: Path) -> Iterator[None]:
+    """Hold this while deleting or replacing what a reader of `folder` may need. It can be nested."""
+    if (key := folder.resolve()) in _being_changed:
+        yield
+        return
+    refusal = (
+        f"A training or decoding run is reading {folder}, and preparing it again would change files under that run. "
+        "Wait until it ends, or use another --data-dir."
+    )
+    with _readers_lock(folder, fcntl.LOCK_EX, refusal):
+        _being_changed.add(key)
+        try:
+            yield
+        finally:
+            _being_changed.remove(key)
+
+
+@contextmanager
+def _readers_lock(folder: Path, kind: int, refusal: str) -> Iterator[None]:
+    descriptor = None
+    for flags in (os.O_RDWR | os.O_CREAT, os.O_RDONLY):
+        with suppress(OSError):  # a folder that is read-only, or absent
+            descriptor = os.open(folder / _READERS, flags, 0o666)
+            break
+    try:
+        if descriptor is not None:
+            try:
+                fcntl.flock(descriptor, kind | fcntl.LOCK_NB)  # unlike lockf's, it outlasts closing another descriptor
+            except BlockingIOError:
+                raise RecipeError(refusal) from None
+            except OSError:  # a file system without locks
+                pass
+        yield
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -159,6 +209,12 @@ def numbered(exp_dir: Path, kind: str) -> dict[int, Path]:
 def digest(*values: Any) -> str:
     """A short fingerprint of plain values, the same in every process."""
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:20]
+
+
+def file_version(path: str | Path) -> tuple[int, int]:
+    """Its size and time, which stand in for the content of a file too large to read again."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
 
 
 def file_digest(path: Path) -> str:

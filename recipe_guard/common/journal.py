@@ -19,7 +19,7 @@ class Journal:
             for line in file:
                 try:
                     key, result = orjson.loads(line if line.endswith(b"\n") else b"")
-                except ValueError:  # the write that a kill or a full disk cut short
+                except (ValueError, TypeError):  # the write that a kill or a full disk cut short
                     break
                 self.results[key] = result
                 whole += len(line)

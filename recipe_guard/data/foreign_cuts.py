@@ -1,15 +1,17 @@
 """Looking into, and loading, lhotse cuts of any kind in their JSON form."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import soundfile as sf
 from numpy.typing import NDArray
 
 from recipe_guard.common.errors import first_line
 from recipe_guard.common.faults import Unusable
-from recipe_guard.common.features import FEATURE_SETTINGS
+from recipe_guard.common.features import FEATURE_SETTINGS, SAMPLE_RATE
 from recipe_guard.common.files import Json
 
 SHAR_ORIGIN = "shar_origin"  # in the `custom` of a cut whose data is in a shard
@@ -19,6 +21,10 @@ _KALDI_COMPATIBLE = ("kaldi-fbank", "kaldifeat-fbank", "fbank")
 def is_in_a_shard(line: bytes) -> bool:
     """Of a manifest's line, without parsing it."""
     return f'"{SHAR_ORIGIN}":'.encode() in line
+
+
+def shar_origin(cut: Json) -> Json | None:
+    return (cut.get("custom") or {}).get(SHAR_ORIGIN)
 
 
 def parts(cut: Json) -> Iterator[Json]:
@@ -45,8 +51,56 @@ def audio_sources(cut: Json) -> list[Json]:
     return [source for part in parts(cut) for source in (part.get("recording") or {}).get("sources", [])]
 
 
+def command_of(source: Json) -> str | None:
+    if source["type"] == "url" and source["source"].startswith("pipe:"):  # lhotse runs these too
+        return str(source["source"].removeprefix("pipe:"))
+    return str(source["source"]) if source["type"] == "command" else None
+
+
+def command_channels(cut: Json) -> dict[str, tuple[int, ...]]:
+    """The commands among the cut's sources, each with the channels of its output."""
+    sources = ((command_of(source), source) for source in audio_sources(cut))
+    return {command: tuple(range(len(source["channels"]))) for command, source in sources if command}
+
+
+def with_tracks(cut: Json, tracks: Mapping[tuple[str, int], str]) -> Json:
+    """The cut, reading each channel of each command from a mono 16 kHz file."""
+    if "tracks" in cut:
+        return cut | {"tracks": [track | {"cut": with_tracks(track["cut"], tracks)} for track in cut["tracks"]]}
+    if not command_channels(cut):
+        return cut
+    recording, sources = cut["recording"], []
+    for source in recording["sources"]:
+        if command := command_of(source):
+            numbered = enumerate(source["channels"])
+            sources += [{"type": "file", "channels": [name], "source": tracks[command, n]} for n, name in numbered]
+        else:
+            sources.append(source)
+    transforms = recording.get("transforms") or []
+    if (rate := _source_rate(recording)) != SAMPLE_RATE:
+        rates = {"source_sampling_rate": SAMPLE_RATE, "target_sampling_rate": rate}
+        transforms = [{"name": "Resample", "kwargs": rates}, *transforms]
+    return cut | {"recording": recording | {"sources": sources, "transforms": transforms or None}}
+
+
+def _source_rate(recording: Json) -> int:
+    """The rate that a recording takes its sources to have."""
+    resamplings = (each["kwargs"] for each in recording.get("transforms") or [] if each["name"] == "Resample")
+    return int(next((each["source_sampling_rate"] for each in resamplings), recording["sampling_rate"]))
+
+
+def _require_stated_rates(cut: Json) -> None:
+    """lhotse believes the manifest, and pads or cuts a short recording to fit it."""
+    for recording in filter(None, (part.get("recording") for part in parts(cut))):
+        for path in (source["source"] for source in recording["sources"] if source["type"] == "file"):
+            with suppress(sf.SoundFileError, TypeError):  # lhotse may have another reader for it
+                found, stated = sf.info(path), _source_rate(recording)
+                if found.samplerate != stated and found.subtype != "OPUS":  # Opus decodes at any rate
+                    raise ValueError(f"{path} has {found.samplerate} Hz, but its manifest says {stated} Hz")
+
+
 def files_behind(cut: Json) -> list[str]:
-    if origin := (cut.get("custom") or {}).get(SHAR_ORIGIN):
+    if origin := shar_origin(cut):
         return [origin["tar"]]
     audio = [source["source"] for source in audio_sources(cut) if source["type"] == "file"]
     return audio + [part["features"]["storage_path"] for part in parts(cut) if part.get("features")]
@@ -64,6 +118,8 @@ def load_cut(cut: Json, features: bool, stored: Any = None) -> tuple[NDArray[np.
         built = build_cut(cut)
         if stored is not None:
             built.features, built.recording = (stored.features, None) if features else (None, stored.recording)
+        elif not features:
+            _require_stated_rates(cut)
         values = built.load_features() if features else built.load_audio()
         if features and (values.shape[-2:] != (built.num_frames, built.num_features) or not values.size):
             raise ValueError(f"the stored matrix is {values.shape}, not {built.num_frames} frames long")

@@ -1,10 +1,11 @@
 """Where things are in a data directory, and the features that it holds."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from recipe_guard.common.errors import RecipeError
-from recipe_guard.common.files import read_json
+from recipe_guard.common.files import read_json, read_jsonl
 
 FILTERED_SPLITS = ("train", "dev")  # a test set is never filtered
 DEFAULT_BUFFER_SIZE = 2000  # cuts that a reader of shards shuffles among: two usual shards, or some 200 MB
@@ -70,6 +71,11 @@ class DataDir:
     def ledger(self, split: str) -> Path:
         return self.root / "ledger" / f"{split}.jsonl"
 
+    @property
+    def failed_ledgers(self) -> Path:
+        """Of a preparation that was over its budget, and so did not replace the one before."""
+        return self.root / "ledger" / "failed"
+
     def references(self, split: str) -> Path:
         return self.root / "references" / f"{split}.jsonl"
 
@@ -77,6 +83,19 @@ class DataDir:
         if not isinstance(names := read_json(self.prepared(self.splits_file)).get("splits"), list):
             raise RecipeError(f"{self.splits_file} names no splits. Remove it, and run `recipe-guard prepare` again.")
         return names
+
+    def require_in_place(self) -> None:
+        """Manifests name their archives by absolute path, so a folder that was moved has to be prepared again."""
+        archives = [path.name for path in self.features.glob("[!.]*.lca")]
+        for manifest in self.cuts("train").parent.glob("cuts_*.jsonl.gz"):
+            named = None
+            with suppress(RecipeError, StopIteration, LookupError, TypeError):  # its reader tells of other faults
+                named = Path(next(read_jsonl(manifest))["features"]["storage_path"])
+            if named and named.name in archives and not all(named.with_name(name).exists() for name in archives):
+                raise RecipeError(
+                    f"{self.root} was moved or copied: its manifests look for their features in {named.parent}. "
+                    f"Run `recipe-guard prepare --data-dir {self.root}` again, with the same sources and options."
+                )
 
     def prepared(self, path: Path) -> Path:
         """`path`, which an earlier stage must have written."""

@@ -88,10 +88,10 @@ def test_mixed_rates_and_formats(tmp_path):
 
 
 def test_channels_are_mixed_down_unless_one_is_named(tmp_path):
-    sources = {"r": wav(tmp_path / "r.wav", np.stack([SPEECH, 0 * SPEECH], 1))}
+    sources = {"r": wav(tmp_path / "r.wav", np.stack([SPEECH, SPEECH / 2], 1))}
     segments = {"mix": "r 0 -1", "left": "r 0 -1 0", "right": "r 0 -1 1", "third": "r 0 -1 2"}
     found = take(tmp_path, sources, segments=segments)
-    for name, gain in {"mix": 0.5, "left": 1, "right": 0}.items():
+    for name, gain in {"mix": 0.75, "left": 1, "right": 0.5}.items():
         assert_is_the_speech(found[name], gain)
     assert verdicts(tmp_path / "data") == {"third": "no_such_channel"}
     assert_is_the_speech(take(tmp_path, sources, "--channel", 0, segments=segments)["mix"])

@@ -9,6 +9,7 @@ from lhotse import Fbank, FbankConfig
 from numpy.typing import NDArray
 
 from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.data.audio.channels import mix_down
 
 Array = NDArray[np.float32]
 
@@ -38,6 +39,6 @@ def fbank(samples: Array) -> Array:
     return np.concatenate(list(fbank_blocks(lambda first, last: samples[first:last], len(samples))))
 
 
-def fbank_of_audio(channels: Array, rate: int) -> Array:
+def fbank_of_audio(channels: Array, rate: float) -> Array:
     """Of audio as lhotse loads it, mixed down and at any rate."""
-    return fbank(soxr.resample(channels.mean(axis=0), rate, SAMPLE_RATE))
+    return fbank(soxr.resample(mix_down(channels), rate, SAMPLE_RATE))

@@ -1,22 +1,32 @@
 """Opening audio with libsndfile, without believing the length in its header."""
 
 import io
+import math
 import os
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import soundfile as sf
 
-_UNKNOWN_SIZE = 0x7FFF0000  # programs that cannot seek back write this much or more, or 0
+from recipe_guard.data.audio.containers import Part
+
+_UNKNOWN_SIZE = 0x7F000000  # programs that cannot seek back write this much or more, or 0
+_UNKNOWN_FRAMES = 2**63 - 1
 _LONGEST_TRAILER_BYTES = 512
+_SPHERE_HEADER_BYTES = 1024
+_SPHERE_FRAMES = re.compile(rb"sample_count -i ([0-9]+)")
+# libsndfile shortens AIFF, AU, Wave64 and RF64 to what is there, and says so only in its log.
+_LOGGED_SIZES = re.compile(r"(?:SSND|Data Size|riff|Riff size) *: ([0-9]+) \(should be ([0-9]+)\)")
+_LOGGED_OGG_BREAK = "without an End-Of-Stream"
 
 
 class OpenAudio(NamedTuple):
     file: sf.SoundFile
     as_is: bool  # any reader that opens the path gets the same samples
-    cut_short: bool  # the header promises more than the file holds
+    promised_frames: float  # by the header. 0 if it does not say, and infinite if it says only that there are more
 
 
 class _Unseekable(sf.SoundFile):
@@ -25,49 +35,55 @@ class _Unseekable(sf.SoundFile):
         return False
 
 
-class _Tail(io.RawIOBase):
-    """A file, seen from an offset on."""
+class _Slice(io.RawIOBase):
+    """Some bytes of a file, seen as a file."""
 
-    def __init__(self, file: BinaryIO, offset: int) -> None:
-        self._file, self._offset = file, offset
-        file.seek(offset)
+    def __init__(self, descriptor: int, start: int, end: int) -> None:
+        self._descriptor, self._start, self.size, self._position = descriptor, start, end - start, 0
 
     def read(self, size: int = -1) -> bytes:
-        return self._file.read(size)
+        left = max(self.size - self._position, 0)
+        block = os.pread(self._descriptor, left if size < 0 else min(size, left), self._start + self._position)
+        self._position += len(block)
+        return block
 
     def readinto(self, buffer: bytearray) -> int:  # type: ignore[override]
-        block = self._file.read(len(buffer))
+        block = self.read(len(buffer))
         buffer[: len(block)] = block
         return len(block)
 
     def seek(self, position: int, whence: int = os.SEEK_SET) -> int:
-        self._file.seek(position + self._offset if whence == os.SEEK_SET else position, whence)
-        return self.tell()
+        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}[whence]
+        self._position = max(origin + position, 0)
+        return self._position
 
     def tell(self) -> int:
-        return self._file.tell() - self._offset
+        return self._position
 
 
 @contextmanager
-def open_audio(path: str, offset: int = 0) -> Iterator[OpenAudio]:
-    with open(path, "rb") as raw:
-        if offset:
-            with _Unseekable(_Tail(raw, offset)) as file:
-                yield OpenAudio(file, as_is=False, cut_short=False)
-            return
-        start, declared = _wav_samples(raw)
-        surplus = os.fstat(raw.fileno()).st_size - start - declared
+def open_audio(part: Part) -> Iterator[OpenAudio]:
+    with open(part.path, "rb", buffering=0) as whole:
+
+        def view(skip: int = 0) -> _Slice:
+            return _Slice(whole.fileno(), part.start + skip, part.end)
+
+        start, declared = _wav_samples(view())
+        held = part.end - part.start - start
         # soundfile takes the name for the format if it ends in .raw, and then demands a rate.
-        with _Unseekable(_Tail(raw, 0) if path.lower().endswith(".raw") else os.fsencode(path)) as file:
-            if start and sf.check_format("RAW", file.subtype) and _samples_follow(raw, start, declared, surplus):
+        by_name = part.is_whole_file and not part.path.lower().endswith(".raw")
+        with _Unseekable(os.fsencode(part.path) if by_name else view()) as file:
+            if start and sf.check_format("RAW", file.subtype) and _samples_follow(view(start), declared):
                 layout = (file.samplerate, file.channels, file.subtype, "LITTLE", "RAW")
-                with _Unseekable(_Tail(raw, start), "r", *layout) as headerless:
-                    yield OpenAudio(headerless, as_is=False, cut_short=False)
+                with _Unseekable(view(start), "r", *layout) as headerless:
+                    yield OpenAudio(headerless, as_is=False, promised_frames=0)
+            elif start:
+                yield OpenAudio(file, part.is_whole_file, _scaled(file.frames, declared, held))
             else:
-                yield OpenAudio(file, as_is=True, cut_short=bool(start) and surplus < -1 and declared < _UNKNOWN_SIZE)
+                yield OpenAudio(file, part.is_whole_file, _promised_frames(file, view()))
 
 
-def _wav_samples(file: BinaryIO) -> tuple[int, int]:
+def _wav_samples(file: _Slice) -> tuple[int, int]:
     """Where a WAV file's samples start and how many bytes they claim to take. Zeros for another format."""
     head = file.read(12)
     while head[:4] == b"RIFF" and head[8:] == b"WAVE" and len(chunk := file.read(8)) == 8:
@@ -78,13 +94,29 @@ def _wav_samples(file: BinaryIO) -> tuple[int, int]:
     return 0, 0
 
 
-def _samples_follow(file: BinaryIO, start: int, declared: int, surplus: int) -> bool:
+def _samples_follow(samples: _Slice, declared: int) -> bool:
     """Whether what lies past the declared samples is more of them, rather than tags."""
+    surplus = samples.size - declared
     if surplus <= (_LONGEST_TRAILER_BYTES if declared else 0):
         return False
-    file.seek(start + declared + declared % 2)
-    name, size = struct.unpack("<4sI", file.read(8).ljust(8))
+    samples.seek(declared + declared % 2)
+    name, size = struct.unpack("<4sI", samples.read(8).ljust(8))
     return not (name.startswith(b"ID3") or (all(32 <= byte < 127 for byte in name) and size <= surplus))
+
+
+def _promised_frames(file: sf.SoundFile, raw: _Slice) -> float:
+    if file.format == "NIST":
+        count = _SPHERE_FRAMES.search(raw.read(_SPHERE_HEADER_BYTES))
+        return int(count[1]) if count else 0
+    if file.format == "OGG":
+        return math.inf if _LOGGED_OGG_BREAK in file.extra_info else 0
+    if sizes := _LOGGED_SIZES.search(file.extra_info):
+        return _scaled(file.frames, int(sizes[1]), int(sizes[2]))
+    return file.frames if file.format in ("FLAC", "MP3") and file.frames < _UNKNOWN_FRAMES else 0
+
+
+def _scaled(frames: int, declared_bytes: int, held_bytes: int) -> float:
+    return frames * declared_bytes / held_bytes if 1 < held_bytes + 1 < declared_bytes < _UNKNOWN_SIZE else 0
 
 
 def ends_as_declared(file: sf.SoundFile) -> bool:
@@ -94,13 +126,3 @@ def ends_as_declared(file: sf.SoundFile) -> bool:
         return len(file.read(1)) == 1
     except sf.SoundFileError:
         return False
-
-
-def mp3_states_its_length(path: str) -> bool:
-    """Without a Xing or Info frame, libsndfile stops at a length that it guessed from the first bit rate."""
-    with open(path, "rb") as file:
-        head = file.read(10)
-        if head.startswith(b"ID3"):
-            file.seek(sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:]))), os.SEEK_CUR)
-        first_frame = file.read(64)
-    return b"Xing" in first_frame or b"Info" in first_frame

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from recipe_guard.common.files import file_version
+
 _ARCHIVE_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
 
 
 @dataclass(frozen=True, slots=True)
 class AudioSource:
-    """A file, a place in a Kaldi archive, or a command."""
+    """A file, a place in a Kaldi or ESPnet archive, a command, or a file for each channel."""
 
     path: str = ""
     offset: int = 0
@@ -22,6 +24,7 @@ class AudioSource:
     folder: str = ""  # where the command runs; for a missing file, where it was looked for
     versions: tuple[tuple[int, int], ...] = ()  # size and time of each file that it reads
     source: str = field(default="", compare=False)  # file:line
+    channel_files: tuple["AudioSource", ...] = ()
 
 
 def search_roots(source_dir: Path, audio_root: Path | None) -> list[Path]:
@@ -46,11 +49,17 @@ def locate(entry: str, roots: Sequence[Path], source: str = "") -> AudioSource:
     for name, offset in readings:
         if path := find_file(name, roots):
             return audio_file(path, offset, source)
+    if len(words := entry.split()) > 1:  # as ESPnet lists the microphones of an array
+        files = tuple(locate(word, roots, source) for word in words)
+        if all(file.versions and not file.command for file in files):
+            versions = tuple(version for file in files for version in file.versions)
+            paths = " ".join(f"{file.path}:{file.offset}" if file.offset else file.path for file in files)
+            return AudioSource(paths, versions=versions, source=source, channel_files=files)
     return AudioSource(entry, folder="" if os.path.isabs(entry) else str(roots[0]), source=source)
 
 
 def audio_file(path: str, offset: int = 0, source: str = "") -> AudioSource:
-    return AudioSource(path, offset, versions=(_version(path),), source=source)
+    return AudioSource(path, offset, versions=(file_version(path),), source=source)
 
 
 def find_file(name: str, roots: Sequence[Path]) -> str | None:
@@ -74,7 +83,9 @@ def _locate_pipe(command: str, roots: Sequence[Path], source: str) -> AudioSourc
 
     found = {root: files(root) for root in roots}
     folder = max(roots, key=lambda root: len(found[root]))
-    return AudioSource(command=command, folder=str(folder), versions=tuple(map(_version, found[folder])), source=source)
+    return AudioSource(
+        command=command, folder=str(folder), versions=tuple(map(file_version, found[folder])), source=source
+    )
 
 
 def _words(command: str) -> list[str]:
@@ -84,8 +95,3 @@ def _words(command: str) -> list[str]:
         return list(lexer)
     except ValueError:  # an open quote, which the shell will report
         return command.split()
-
-
-def _version(path: str) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns

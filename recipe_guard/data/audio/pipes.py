@@ -1,6 +1,7 @@
 """Running a decoder under a time limit, with its output in a file and its complaints kept."""
 
 import os
+import re
 import selectors
 import signal
 import subprocess
@@ -15,12 +16,14 @@ from recipe_guard.runtime.processes import ended_with_this_process
 _READ_BYTES = 1 << 20
 _STDERR_BYTES = 400
 _FIRST_INSPECTION_BYTES = 1 << 22
+# How programs that outlive SIGPIPE, as ffmpeg does, tell of a "Broken pipe". ssh means lost input by it.
+_READER_HAS_GONE = re.compile(r"(write_frame\(\)|writing trailer|closing file|write error)[^\n]*: Broken pipe")
 
 
 def run_decoder(
     argv: Sequence[str], shown: str, folder: str | None, output: Path, timeout: float, inspect: Callable[[], None]
-) -> None:
-    """`inspect` looks at `output` each time that it has doubled, and raises to stop an endless stream."""
+) -> str:
+    """Returns its last complaints. `inspect` looks at `output` whenever it has doubled, and raises to stop it."""
     deadline = time.monotonic() + timeout
     complaints = b""
 
@@ -65,9 +68,11 @@ def run_decoder(
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
     # A program early in a pipeline is cut off, harmlessly, when a later one has read all that it wants.
-    was_cut_off = status == 128 + signal.SIGPIPE or b"broken pipe" in complaints.lower()
+    said = complaints.decode(errors="replace")
+    was_cut_off = "|" in shown and (status == 128 + signal.SIGPIPE or _READER_HAS_GONE.search(said))
     if status != 0 and not was_cut_off:
         remedy = "Install the program." if status == 127 else "Fix the command or its file."
         raise failure("pipe_failed", f"exited with status {status}", remedy)
     if output.stat().st_size == 0:
         raise failure("pipe_failed", "wrote nothing", "It must write the audio to standard output.")
+    return said

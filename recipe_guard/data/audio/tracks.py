@@ -4,36 +4,35 @@ A file that is one already is used where it lies. Anything else is decoded once,
 copy, so that no later stage runs a pipe again or meets another rate.
 """
 
-import errno
+import itertools
+import math
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import soundfile as sf
 import soxr
-from numpy.typing import NDArray
 
 from recipe_guard.common.faults import Unusable
 from recipe_guard.common.features import SAMPLE_RATE
-from recipe_guard.common.files import atomic, digest
-from recipe_guard.data.audio.libsndfile import OpenAudio, ends_as_declared, mp3_states_its_length, open_audio
+from recipe_guard.common.files import digest
+from recipe_guard.data.audio.channels import Energies, Samples
+from recipe_guard.data.audio.containers import Part
+from recipe_guard.data.audio.decoding import ESTIMATE_SECONDS, check_length, complaint_of, fetch, open_parts
+from recipe_guard.data.audio.libsndfile import OpenAudio, ends_as_declared, open_audio
 from recipe_guard.data.audio.locations import AudioSource
-from recipe_guard.data.audio.pipes import run_decoder
+from recipe_guard.data.audio.track_writer import track_writer, write_samples
 from recipe_guard.data.options import AudioOptions
 from recipe_guard.data.text.kaldi_table import has_undecoded_bytes
 
-Samples = NDArray[np.float32]
-
 _BLOCK_FRAMES = 1 << 14  # also the most that is lost before the damage in a truncated file
-_UNKNOWN_FRAMES = 2**63 - 1
 _FLOATS = ("FLOAT", "DOUBLE")
 _EXACTLY_SEEKABLE = ("PCM_16", "PCM_24", "PCM_32", "PCM_S8", "PCM_U8", "ULAW", "ALAW", *_FLOATS)
 _FAMILIAR_SUFFIXES = (".wav", ".flac")  # lhotse picks its reader by the suffix
-_LARGEST_COMPRESSED_BYTES = 1 << 30
+_MOST_BYTES_A_SECOND = 10**7
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +40,8 @@ class Track:
     path: str
     samples: int
     cut_short: bool = False
+    is_mix: bool = False  # of several channels
+    instead_of_mix: int | None = None  # the channel that it holds because the channels cancel
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,168 +57,144 @@ class TrackJob:
         what = (audio.path, audio.offset, audio.command, audio.folder, audio.versions)
         return digest(what, self.channels, str(self.folder), hours, self.options.allow_pipes or not audio.command)
 
+    def scratch(self, step: str) -> Path:
+        return self.folder / f".{self.key}.{os.getpid()}.{step}"
+
 
 def make_tracks(job: TrackJob) -> list[Track | None] | Unusable:
     """A track for each of the job's channels, or None where the recording lacks that channel."""
     try:
-        with ExitStack() as cleanup:
-            scratch = [job.folder / f".{job.key}.{os.getpid()}.{step}" for step in ("pipe", "ffmpeg")]
-            for path in scratch:
-                cleanup.callback(path.unlink, missing_ok=True)
-            return _tracks(job, _fetch(job, scratch[0]), scratch[1])
+        if job.audio.channel_files:
+            return _from_channel_files(job)
+        return _tracks(job, fetch(job.audio, job.options, job.scratch("fetched")))
     except Unusable as error:
         return error
+    finally:
+        for step in ("fetched", "converted"):
+            job.scratch(step).unlink(missing_ok=True)
 
 
-def _fetch(job: TrackJob, scratch: Path) -> str:
-    """The file that holds the recording."""
-    audio = job.audio
-    if audio.command:
-        if not job.options.allow_pipes:
-            raise Unusable("pipe_refused", f"comes from the command `{audio.command}`. See --allow-pipes.")
-        _decode(
-            [shutil.which("bash") or "/bin/bash", "-o", "pipefail", "-c", audio.command], audio.command, job, scratch
-        )
-        return str(scratch)
-    if not audio.versions:
-        remedy = "Fix the path" + (f", or give --audio-root (looked first in {audio.folder})" if audio.folder else "")
-        raise Unusable("audio_missing", f"has its audio in '{audio.path}', which is not a file. {remedy}.")
-    if not os.access(audio.path, os.R_OK):
-        raise Unusable("audio_unreadable", f"has its audio in {audio.path}. Make that file readable.")
-    return audio.path
+def _from_channel_files(job: TrackJob) -> list[Track | None]:
+    tracks = []
+    for audio in job.audio.channel_files:
+        if isinstance(made := make_tracks(replace(job, audio=audio, channels=(None,))), Unusable):
+            raise made
+        tracks += filter(None, made)
+    by_channel: dict[int | None, Track | None] = dict(enumerate(tracks))
+    if None in job.channels:
+        shortest, *_, longest = sorted(track.samples / SAMPLE_RATE for track in tracks)
+        if longest - shortest > ESTIMATE_SECONDS:
+            detail = f"has a file for each channel, but they last from {shortest:.2f} s to {longest:.2f} s."
+            raise Unusable("channels_differ", f"{detail} Fix the files, or choose one with --channel.")
+        _interleave(tracks, merged := job.scratch("fetched"))
+        (mix,) = _tracks(replace(job, channels=(None,)), [Part(str(merged), 0, merged.stat().st_size, True)])
+        by_channel[None] = mix and replace(mix, cut_short=mix.cut_short or any(track.cut_short for track in tracks))
+    return [by_channel.get(channel) for channel in job.channels]
 
 
-def _tracks(job: TrackJob, path: str, scratch: Path) -> list[Track | None]:
-    shown = f"the output of `{job.audio.command}`" if job.audio.command else path
-    has_ffmpeg = shutil.which("ffmpeg") is not None
-    try:
-        with open_audio(path, job.audio.offset) as opened:
-            if not job.audio.command and _is_a_track(opened, path):
-                _check_length(opened.file.frames / SAMPLE_RATE, job)
-                track = Track(path, opened.file.frames, opened.cut_short)
-                return [track if channel in (None, 0) else None for channel in job.channels]
-            is_guessed = opened.file.format == "MP3" and not mp3_states_its_length(path)
-        if not (is_guessed and has_ffmpeg):
-            with open_audio(path, job.audio.offset) as opened:
-                return _copy(opened, job, shown)
-        complaint = "no length"
-    except sf.SoundFileError as error:
-        complaint = getattr(error, "error_string", str(error)).rstrip(".")
-
-    unreadable = f"has its audio in {shown}, which libsndfile cannot read ({complaint})"
-    if not has_ffmpeg:
-        raise Unusable("audio_unreadable", f"{unreadable}. Replace the file, or install ffmpeg to try that.")
-    # A playlist in the place of audio must not make ffmpeg open the network.
-    reading = ["-protocol_whitelist", "file", "-skip_initial_bytes", str(job.audio.offset), "-i", f"file:{path}"]
-    try:
-        _decode(["ffmpeg", "-nostdin", "-v", "error", *reading, "-vn", "-f", "wav", "-"], "ffmpeg", job, scratch)
-    except Unusable as error:
-        if error.code != "pipe_failed":
-            raise
-        raise Unusable("audio_unreadable", f"{unreadable}, nor can ffmpeg. Replace the file.") from None
-    with open_audio(str(scratch)) as opened:
-        return _copy(opened, job, shown)
-
-
-def _decode(argv: list[str], shown: str, job: TrackJob, output: Path) -> None:
-    def inspect() -> None:
-        try:
-            with open_audio(str(output)) as opened:
-                if opened.file.format in ("WAV", "WAVEX", "RAW", "AU"):
-                    _check_length(opened.file.frames / opened.file.samplerate, job)
-                    return
-        except sf.SoundFileError:
-            pass
-        if output.stat().st_size > _LARGEST_COMPRESSED_BYTES:
-            raise Unusable("recording_too_long", f"comes from `{shown}`, which wrote over 1 GiB that is not WAV.")
-
-    run_decoder(argv, shown, job.audio.folder or None, output, job.options.pipe_timeout, inspect)
-
-
-def _is_a_track(opened: OpenAudio, path: str) -> bool:
-    file = opened.file
-    return (
-        opened.as_is
-        and (file.channels, file.samplerate) == (1, SAMPLE_RATE)
-        and file.subtype in _EXACTLY_SEEKABLE
-        and path.lower().endswith(_FAMILIAR_SUFFIXES)
-        and not has_undecoded_bytes(path)
-        and file.frames > 0
-        and ends_as_declared(file)
-    )
-
-
-def _check_length(seconds: float, job: TrackJob) -> None:
-    if seconds > (limit := job.options.max_recording_hours) * 3600:
-        detail = f"is in a recording of over {limit:g} hours. Split it, or raise --max-recording-hours."
-        raise Unusable("recording_too_long", detail)
-
-
-def _copy(opened: OpenAudio, job: TrackJob, shown: str) -> list[Track | None]:
-    file = opened.file
-    present = [channel for channel in job.channels if channel is None or channel < file.channels]
-    if not present:
-        return [None] * len(job.channels)
-    # Floats may lie outside [-1, 1] or not be finite, and FLAC would hide either.
-    suffix = "wav" if file.subtype in _FLOATS else "flac"
-    paths = {c: job.folder / f"{job.key}-{'mix' if c is None else c}.{suffix}" for c in present}
-    frames = samples = 0
-    cut_short = opened.cut_short and not job.audio.command  # a pipe's header is only ever a guess
-    resampler = soxr.ResampleStream(file.samplerate, SAMPLE_RATE, len(present))
+def _interleave(tracks: list[Track], output: Path) -> None:
     with ExitStack() as stack:
-        writers = [stack.enter_context(_writer(path)) for path in paths.values()]
+        files = [stack.enter_context(sf.SoundFile(track.path)) for track in tracks]
+        subtype = "FLOAT" if any(file.subtype in _FLOATS for file in files) else "PCM_24"
+        writer = stack.enter_context(sf.SoundFile(output, "w", SAMPLE_RATE, len(files), subtype, format="RF64"))
+        frames = min(track.samples for track in tracks)
+        try:
+            for blocks in zip(*(f.blocks(_BLOCK_FRAMES, frames=frames, dtype="float32") for f in files), strict=True):
+                write_samples(writer, np.stack(blocks, axis=1))
+        except sf.SoundFileError as error:
+            raise Unusable("audio_unreadable", f"has a damaged file for a channel ({error}). Replace it.") from None
+
+
+def _tracks(job: TrackJob, parts: list[Part]) -> list[Track | None]:
+    if not job.audio.command and parts[0].is_whole_file and (track := _in_place(parts[0], job.options)):
+        return [track if channel in (None, 0) else None for channel in job.channels]
+    shown = f"the output of `{job.audio.command}`" if job.audio.command else job.audio.path
+
+    def copy(complaint: str = "", instead_of_mix: int | None = None) -> list[Track | None]:
+        with closing(open_parts(parts, shown, job.options, job.scratch("converted"), complaint)) as opened:
+            tracks, energies = _Copier(job, instead_of_mix).copy(opened, shown)
+        return tracks if (channel := energies.instead_of_mix()) is None else copy(complaint, channel)
+
+    try:
+        return copy()
+    except sf.SoundFileError as error:
+        return copy(complaint_of(error))
+
+
+def _in_place(part: Part, options: AudioOptions) -> Track | None:
+    if not part.path.lower().endswith(_FAMILIAR_SUFFIXES) or has_undecoded_bytes(part.path):
+        return None
+    with suppress(sf.SoundFileError), open_audio(part) as (file, as_is, promised_frames):
+        is_mono_16k = as_is and (file.channels, file.samplerate) == (1, SAMPLE_RATE)
+        if is_mono_16k and file.subtype in _EXACTLY_SEEKABLE and file.frames > 0 and ends_as_declared(file):
+            check_length(file.frames / SAMPLE_RATE, options)
+            return Track(part.path, file.frames, cut_short=file.frames < promised_frames)
+    return None
+
+
+class _Copier:
+    def __init__(self, job: TrackJob, instead_of_mix: int | None) -> None:
+        self._job, self._instead_of_mix = job, instead_of_mix
+        self._energies, self._seconds, self._cut_short = Energies(), 0.0, False
+
+    def copy(self, parts: Iterator[OpenAudio], shown: str) -> tuple[list[Track | None], Energies]:
+        job, first = self._job, next(parts)
+        present = [channel for channel in job.channels if channel is None or channel < first.file.channels]
+        if not present:
+            return [None] * len(job.channels), self._energies
+        # Floats may lie outside [-1, 1] or not be finite, and FLAC would hide either.
+        suffix = "wav" if first.file.subtype in _FLOATS else "flac"
+        paths = {c: job.folder / f"{job.key}-{'mix' if c is None else c}.{suffix}" for c in present}
+        samples = 0
+        with ExitStack() as stack:
+            writers = [stack.enter_context(track_writer(path)) for path in paths.values()]
+            for part in itertools.chain([first], parts):
+                for block in self._resampled(part, present):
+                    for writer, column in zip(writers, block.T, strict=True):
+                        write_samples(writer, column)
+                    samples += len(block)
+            if not samples:
+                raise Unusable("audio_empty", f"has its audio in {shown}, which holds no samples. Replace the file.")
+        tracks = {channel: Track(str(path), samples, self._cut_short) for channel, path in paths.items()}
+        if None in tracks:
+            tracks[None] = replace(
+                tracks[None], is_mix=self._energies.has_channels, instead_of_mix=self._instead_of_mix
+            )
+        return [tracks.get(channel) for channel in job.channels], self._energies
+
+    def _resampled(self, part: OpenAudio, channels: list[int | None]) -> Iterator[Samples]:
+        file, frames = part.file, 0
+        resampler = soxr.ResampleStream(file.samplerate, SAMPLE_RATE, len(channels))
         while True:
             try:
                 block = file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)
             except sf.SoundFileError:
                 if not frames:
                     raise
-                block, cut_short = np.zeros((0, file.channels), np.float32), True
+                block, self._cut_short = np.zeros((0, file.channels), np.float32), True
             frames += len(block)
-            _check_length(frames / file.samplerate, job)
-            chosen = np.stack([block.mean(axis=1) if c is None else block[:, c] for c in present], axis=1)
-            if file.samplerate != SAMPLE_RATE:
-                chosen = resampler.resample_chunk(chosen, last=not len(block))
-            for writer, column in zip(writers, chosen.T, strict=True):
-                _write(writer, column)
-            samples += len(chosen)
+            check_length(self._seconds + frames / file.samplerate, self._job.options)
+            chosen = self._choose(block, channels)
+            yield chosen if file.samplerate == SAMPLE_RATE else resampler.resample_chunk(chosen, last=not len(block))
             if not len(block):
                 break
-        cut_short |= file.format == "FLAC" and frames < file.frames < _UNKNOWN_FRAMES
-        if not samples:
-            raise Unusable("audio_empty", f"has its audio in {shown}, which holds no samples. Replace the file.")
-    return [Track(str(paths[c]), samples, cut_short) if c in paths else None for c in job.channels]
+        self._seconds += frames / file.samplerate
+        self._cut_short |= _falls_short(part, frames, is_piped=bool(self._job.audio.command))
+
+    def _choose(self, block: Samples, channels: Iterable[int | None]) -> Samples:
+        def column(channel: int | None) -> Samples:
+            if channel is not None:  # a mono file that was joined to a stereo one plays on both sides
+                return block[:, min(channel, block.shape[1] - 1)]
+            self._energies.add(block, mix := block.mean(axis=1))
+            return np.asarray(mix)
+
+        return np.stack([column(self._instead_of_mix if c is None else c) for c in channels], axis=1)
 
 
-def _unwritable(path: object) -> OSError:
-    # libsndfile does not pass on the system's reason.
-    return OSError(errno.ENOSPC, "could not write the decoded audio; the disk may be full", str(path))
-
-
-@contextmanager
-def _writer(path: Path) -> Iterator[sf.SoundFile]:
-    flac = {"format": "FLAC", "subtype": "PCM_16", "compression_level": 0.0}
-    layout = flac if path.suffix == ".flac" else {"format": "RF64", "subtype": "FLOAT"}
-    with atomic(path) as scratch:
-        scratch.touch()
-        try:
-            writer = sf.SoundFile(scratch, "w", SAMPLE_RATE, 1, **layout)
-        except sf.SoundFileError:
-            raise _unwritable(path) from None
-        with writer:
-            yield writer
-            written = writer.frames
-        try:  # the last block is written on closing, which reports no error
-            with sf.SoundFile(scratch) as copy:
-                is_whole = copy.frames == written and ends_as_declared(copy)
-        except sf.SoundFileError:
-            is_whole = False
-        if not is_whole:
-            raise _unwritable(path)
-
-
-def _write(writer: sf.SoundFile, samples: Samples) -> None:
-    try:
-        writer.write(np.ascontiguousarray(samples))
-    except (sf.SoundFileError, AssertionError):  # soundfile asserts on a short write
-        raise _unwritable(writer.name) from None
+def _falls_short(part: OpenAudio, frames: int, is_piped: bool) -> bool:
+    promised, held = part.promised_frames / part.file.samplerate, frames / part.file.samplerate
+    if promised <= held + (ESTIMATE_SECONDS if is_piped or part.file.format == "MP3" else 0):
+        return False
+    # sox takes the 4 GiB in the header of a stream for its length, and hands that on at its own rate.
+    byte_rate = 2**32 / promised
+    return not (is_piped and 1 < byte_rate < _MOST_BYTES_A_SECOND and abs(math.remainder(byte_rate, 25)) < 0.05)

@@ -3,6 +3,7 @@
 Plain cuts are audited as JSON: building lhotse's objects takes longer than the whole audit.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,10 +24,13 @@ _RECORDING_KEYS = {"id", "sources", "sampling_rate", "num_samples"}
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, AssertionError, ArithmeticError)
 
 
-def audit_cuts(path: Path, max_overrun: float) -> Iterator[Utterance]:
-    """Each usable utterance has a `cut` with one supervision, the original or a repair, and its span in that cut."""
+def audit_cuts(path: Path, max_overrun: float, can_compute: bool = False) -> Iterator[Utterance]:
+    """Each usable utterance has a `cut` with one supervision, the original or a repair, and its span in that cut.
+
+    With `can_compute`, a repair may cost a cut its stored features.
+    """
     is_first = True
-    for number, line in numbered_lines(path):
+    for number, line in _numbered_cuts(path):
         source = f"{path}:{number}"
         try:
             cut = orjson.loads(line)
@@ -35,18 +39,30 @@ def audit_cuts(path: Path, max_overrun: float) -> Iterator[Utterance]:
         except (ValueError, KeyError, TypeError) as error:
             if is_first and not (line.startswith(b'{"id"') and isinstance(error, orjson.JSONDecodeError)):
                 raise RecipeError(
-                    f"{source} is not a lhotse cut. Give a cuts manifest in JSON lines (.jsonl or .jsonl.gz); "
+                    f"{source} is not a lhotse cut. Give a cuts manifest (.jsonl or .json, perhaps gzipped); "
                     "`lhotse cut simple` makes one from recordings and supervisions."
                 ) from None
             yield Utterance(f"line-{number}", source, verdict=malformed(error))
         else:
-            yield from audit_cut(cut, source, max_overrun)
+            yield from audit_cut(cut, source, max_overrun, can_compute)
         is_first = False
 
 
-def audit_cut(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
+def _numbered_cuts(path: Path) -> Iterator[tuple[int, bytes]]:
+    """By line or, in the one JSON list that lhotse writes to a .json file, by place."""
+    lines = numbered_lines(path)
+    first = list(itertools.islice(lines, 1))
+    if not first or not first[0][1].lstrip().startswith(b"["):
+        return itertools.chain(first, lines)
     try:
-        return _audit(cut, source, max_overrun)
+        return enumerate(map(orjson.dumps, orjson.loads(b"".join(line for _, line in (*first, *lines)))), start=1)
+    except orjson.JSONDecodeError as error:
+        raise RecipeError(f"{path} is not a whole JSON list of cuts: {error}. Write it again.") from None
+
+
+def audit_cut(cut: Json, source: str, max_overrun: float, can_compute: bool = False) -> list[Utterance]:
+    try:
+        return _audit(cut, source, max_overrun, can_compute)
     except MALFORMED as error:
         return [Utterance(str(cut.get("id", f"line-{source.rpartition(':')[2]}")), source, verdict=malformed(error))]
 
@@ -56,7 +72,7 @@ def malformed(error: Exception) -> Verdict:
     return rejected("bad_cut", f"is not a valid cut ({reason}). Write it again.")
 
 
-def _audit(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
+def _audit(cut: Json, source: str, max_overrun: float, can_compute: bool) -> list[Utterance]:
     if cut["type"] in _PLAIN_CUTS:
         duration, supervisions = cut["duration"], cut.get("supervisions") or []
         fault, (available, container) = _manifest_fault(cut), _available(cut)
@@ -72,6 +88,13 @@ def _audit(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
     for supervision in supervisions:
         name, start, text = str(supervision["id"]), supervision["start"], supervision.get("text")
         end = start + supervision["duration"]
+        reaches_out = start < -max_overrun or end > duration + max_overrun
+        if reaches_out and not fault and (wider := _around(cut, supervision, max_overrun, can_compute)):
+            (utterance,) = _audit(wider, source, max_overrun, can_compute)
+            detail = f"runs from {start:.2f} s to {end:.2f} s of a cut of {duration:.2f} s. Taken whole."
+            utterance.judge(repaired("cut_widened", detail))
+            utterances.append(utterance)
+            continue
         speaker = str(supervision.get("speaker") or name)
         utterance = Utterance(name, source, " ".join((text or "").split()), speaker, start=start, end=end)
         utterance.place = supervision["recording_id"], round(cut.get("start", 0) + start, 3)
@@ -91,6 +114,19 @@ def _audit(cut: Json, source: str, max_overrun: float) -> list[Utterance]:
             if utterance.verdict:
                 trim(utterance, supervision)
     return utterances
+
+
+def _around(cut: Json, supervision: Json, max_overrun: float, can_compute: bool) -> Json | None:
+    """A cut of the whole supervision, if the data is there. Windows hold each supervision that they touch."""
+    if cut["type"] not in _PLAIN_CUTS or supervision["duration"] <= 0:
+        return None
+    span = {"start": round(cut["start"] + supervision["start"], 8), "duration": supervision["duration"]}
+    whole = cut | span | {"id": supervision["id"], "supervisions": [supervision | {"start": 0.0}]}
+    choices = [whole, {key: value for key, value in whole.items() if key != "features"}] if can_compute else [whole]
+    fitting = (
+        one for one in choices if not _manifest_fault(one) and _available(one)[0] + max_overrun >= span["duration"]
+    )
+    return next(fitting, None)
 
 
 def _manifest_fault(cut: Json) -> Verdict | None:
@@ -127,7 +163,8 @@ def _supervision_fault(text: str | None, start: float, end: float, max_overrun: 
     if text is None:
         return rejected("no_transcript", "has a supervision without text. Add it, or remove the cut.")
     if end <= max(start, 0) or start < -max_overrun:
-        return rejected("bad_segment", f"runs from {start:.2f} s to {end:.2f} s of its cut. Fix the supervision.")
+        remedy = "Fix the supervision or, if the cut is a window, cut the recording with trim_to_supervisions instead."
+        return rejected("bad_segment", f"runs from {start:.2f} s to {end:.2f} s of its cut. {remedy}")
     if start < -ROUNDING_SECONDS:
         return repaired("overrun_clamped", f"starts {-start:.3f} s before its cut. Clamped.")
     return None

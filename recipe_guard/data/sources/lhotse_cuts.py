@@ -6,31 +6,32 @@ from pathlib import Path
 from recipe_guard.common.faults import rejected
 from recipe_guard.common.files import Json
 from recipe_guard.data.audio.locations import find_file, locate
-from recipe_guard.data.foreign_cuts import audio_sources, has_our_features, parts
+from recipe_guard.data.foreign_cuts import audio_sources, command_of, has_our_features, parts
 from recipe_guard.data.sources.cut_audit import MALFORMED, audit_cuts, malformed, trim
+from recipe_guard.data.sources.cut_channels import follow_supervision
 from recipe_guard.data.sources.shar import audit_shar
 from recipe_guard.data.sources.utterance import Utterance
 
 
 def read_cuts_source(path: Path, roots: Sequence[Path], max_overrun: float, allow_pipes: bool) -> list[Utterance]:
-    return _one_for_each_id(_adopted(path, roots, max_overrun, allow_pipes))
+    return adopt_cuts(audit_cuts(path, max_overrun, can_compute=True), roots, allow_pipes)
+
+
+def adopt_cuts(audited: Iterable[Utterance], roots: Sequence[Path], allow_pipes: bool) -> list[Utterance]:
+    return one_for_each_id(_adopted(audited, roots, allow_pipes))
 
 
 def read_shar_source(folder: Path, max_overrun: float) -> list[Utterance]:
-    return _one_for_each_id(audit_shar(folder, max_overrun))
+    return one_for_each_id(audit_shar(folder, max_overrun))
 
 
-def _adopted(path: Path, roots: Sequence[Path], max_overrun: float, allow_pipes: bool) -> Iterator[Utterance]:
-    for utterance in audit_cuts(path, max_overrun):
-        if utterance.cut:
-            try:
-                _adopt(utterance, roots, allow_pipes)
-            except MALFORMED as error:
-                utterance.cut, utterance.verdict = None, malformed(error)
+def _adopted(audited: Iterable[Utterance], roots: Sequence[Path], allow_pipes: bool) -> Iterator[Utterance]:
+    for utterance in audited:
+        adopt_cut(utterance, roots, allow_pipes)
         yield utterance
 
 
-def _one_for_each_id(utterances: Iterable[Utterance]) -> list[Utterance]:
+def one_for_each_id(utterances: Iterable[Utterance]) -> list[Utterance]:
     by_id: dict[str, Utterance] = {}
     for utterance in utterances:
         first = by_id.setdefault(utterance.id, utterance)
@@ -46,11 +47,20 @@ def _one_for_each_id(utterances: Iterable[Utterance]) -> list[Utterance]:
     return list(by_id.values())
 
 
+def adopt_cut(utterance: Utterance, roots: Sequence[Path], allow_pipes: bool) -> None:
+    if utterance.cut:
+        try:
+            _adopt(utterance, roots, allow_pipes)
+        except MALFORMED as error:
+            utterance.cut, utterance.verdict = None, malformed(error)
+
+
 def _adopt(utterance: Utterance, roots: Sequence[Path], allow_pipes: bool) -> None:
     """Read plain audio as we do Kaldi's. Leave stored features, mixes and transforms to lhotse."""
     assert utterance.cut
     trim(utterance, next(own for part in parts(utterance.cut) for own in part.get("supervisions", [])))
     cut = utterance.cut
+    utterance.judge(follow_supervision(cut))
     use_features = has_our_features(cut)
     sources = audio_sources(cut)
     if not use_features and not sources:
@@ -58,19 +68,23 @@ def _adopt(utterance: Utterance, roots: Sequence[Path], allow_pipes: bool) -> No
         utterance.judge(rejected("bad_features", detail))
     elif not use_features and _is_plain_audio(cut):
         (source,), channel = sources, cut["channel"]
-        entry = source["source"] + (" |" if source["type"] == "command" else "")
+        entry = f"{command} |" if (command := command_of(source)) else source["source"]
         utterance.audio, utterance.recording_id = locate(entry, roots, utterance.source), cut["recording"]["id"]
         if isinstance(channel, int) and len(source["channels"]) > 1:
             utterance.channel = source["channels"].index(channel)
         utterance.start, utterance.end, utterance.cut = cut["start"], cut["start"] + cut["duration"], None
-    elif not use_features and not allow_pipes and any(source["type"] == "command" for source in sources):
+    elif not use_features and not allow_pipes and any(map(command_of, sources)):
         utterance.judge(rejected("pipe_refused", "comes from a command. See --allow-pipes."))
     else:
         for source in sources:
             if source["type"] == "file":
                 source["source"] = find_file(source["source"], roots) or source["source"]
+            elif command := command_of(source):
+                utterance.commands[command] = locate(f"{command} |", roots, utterance.source)
         for part in parts(cut):
-            if features := part.get("features"):
+            if not use_features:
+                part.pop("features", None)
+            elif features := part.get("features"):
                 features["storage_path"] = _find_storage(features["storage_path"], roots)
 
 
@@ -84,7 +98,7 @@ def _is_plain_audio(cut: Json) -> bool:
         return False
     (source,), channel = recording["sources"], cut["channel"]
     return (
-        source["type"] in ("file", "command")
+        (source["type"] == "file" or command_of(source) is not None)
         and all(transform["name"] == "Resample" for transform in recording.get("transforms") or [])
         and (channel == source["channels"] or channel in source["channels"])
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,13 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.faults import rejected
 from recipe_guard.common.features import FEATURE_SETTINGS, num_frames
 from recipe_guard.common.files import Json, digest, file_digest
-from recipe_guard.data.foreign_cuts import SHAR_ORIGIN, has_our_features
-from recipe_guard.data.shar.shards import Shard, find_shards
-from recipe_guard.data.shar.survey import survey
+from recipe_guard.data.audio.channels import Samples
+from recipe_guard.data.foreign_cuts import SHAR_ORIGIN, has_our_features, shar_origin
+from recipe_guard.data.shar.shards import Damage, Shard, find_shards
+from recipe_guard.data.shar.survey import read_manifest, survey
 from recipe_guard.data.sources.cut_audit import audit_cut, trim
+from recipe_guard.data.sources.cut_channels import follow_supervision
+from recipe_guard.data.sources.stored_features import compare, our_features, report, sample_of, stored_features
 from recipe_guard.data.sources.utterance import Utterance
 
 
@@ -29,12 +32,18 @@ class Origin:
 
     @classmethod
     def of(cls, cut: Json) -> "Origin | None":
-        stored = (cut.get("custom") or {}).get(SHAR_ORIGIN)
+        stored = shar_origin(cut)
         return cls(**stored) if stored else None
 
     @property
     def shard(self) -> Shard:
         return Shard(Path(self.cuts), {self.field: Path(self.tar)})
+
+    def of_audio(self) -> "Origin | None":
+        """The same cut in the shard's recordings, if it has them."""
+        tar = Path(self.tar)
+        beside = tar.with_name(tar.name.replace(self.field, "recording", 1))
+        return replace(self, field="recording", tar=str(beside)) if beside.exists() else None
 
 
 def is_as_in_its_shard(cut: Json) -> bool:
@@ -44,7 +53,7 @@ def is_as_in_its_shard(cut: Json) -> bool:
 
 
 def audit_shar(folder: Path, max_overrun: float) -> Iterator[Utterance]:
-    """As `audit_cuts` does. It reads the manifests and the tars' headers, but none of their data."""
+    """As `audit_cuts` does. It reads the manifests and the tars' headers, but the data of only a few cuts."""
     shards = find_shards(folder, None)
     field = _field_to_use(folder, shards)
     for shard in progress([shard.only(field) for shard in shards], "Checking shards", len(shards)):
@@ -72,6 +81,7 @@ def audit_shar(folder: Path, max_overrun: float) -> Iterator[Utterance]:
 def _adopt(utterance: Utterance, origin: Origin) -> None:
     assert utterance.cut
     trim(utterance, utterance.cut["supervisions"][0])
+    utterance.judge(follow_supervision(utterance.cut))
     utterance.cut = utterance.cut | {"custom": {SHAR_ORIGIN: asdict(origin)}}
     if origin.field == "features" and not has_our_features(utterance.cut):
         utterance.judge(rejected("bad_features", "has features that are not 80-bin fbank of one 16 kHz channel."))
@@ -82,13 +92,27 @@ def _field_to_use(folder: Path, shards: Sequence[Shard]) -> str:
     if "features" in fields:
         features = _first_features(shards)
         if features and has_our_features({"type": "MonoCut", "features": features.to_dict()}):
-            return "features"
+            found = compare(pair for shard in shards for pair in _both_features(shard, len(shards)))
+            report(folder, "its shards", found, has_audio="recording" in fields)
+            if not found.mismatch:
+                return "features"
     if "recording" in fields:
         return "recording"
     raise RecipeError(
         f"{folder} has neither audio (recording.*.tar) nor 80-bin fbank of 16 kHz audio (features.*.tar). "
         "Export it again, with its recordings."
     )
+
+
+def _both_features(shard: Shard, num_shards: int) -> Iterator[tuple[Samples | None, Samples | None]]:
+    """Of a shard's first cuts, since it can only be read from its front."""
+    cuts = read_manifest(shard.cuts)[0]
+    first = range(len(sample_of(cuts, num_shards)))
+    fields = {name: path for name, path in shard.fields.items() if name in ("features", "recording")}
+    for cut, stored in zip(cuts, Shard(shard.cuts, fields).read(first), strict=False):
+        if not isinstance(stored, Damage):
+            ours = our_features(_with_only("recording", cut), stored) if "recording" in fields else None
+            yield stored_features(_with_only("features", cut), stored), ours
 
 
 def _first_features(shards: Sequence[Shard]) -> Any:

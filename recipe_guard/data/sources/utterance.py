@@ -1,6 +1,6 @@
 """An utterance on its way in, from whichever kind of source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from recipe_guard.common.faults import Verdict, rejected, repaired
 from recipe_guard.common.files import Json
@@ -24,6 +24,7 @@ class Utterance:
     cut: Json | None = None  # instead of `audio`: a lhotse cut that only lhotse can load
     place: tuple[object, float] | None = None  # a supervision's recording and start, whichever cut holds it
     verdict: Verdict | None = None
+    commands: dict[str, AudioSource] = field(default_factory=dict)  # those among the sources of `cut`
 
     @property
     def is_rejected(self) -> bool:

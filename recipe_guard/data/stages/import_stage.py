@@ -4,28 +4,33 @@ import hashlib
 import logging
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from recipe_guard.common.console import plural, some
-from recipe_guard.common.faults import Unusable, rejected, repaired
+from recipe_guard.common.faults import rejected
 from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.common.files import Json, digest, write_json, write_jsonl
-from recipe_guard.common.journal import Journal
-from recipe_guard.data.audio.locations import AudioSource
-from recipe_guard.data.audio.tracks import Track, TrackJob, make_tracks
+from recipe_guard.data.audio.locations import search_roots
+from recipe_guard.data.audio.tracks import Track
 from recipe_guard.data.foreign_cuts import files_behind, parts
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.ledger import printable
-from recipe_guard.data.options import AudioOptions, ImportOptions
+from recipe_guard.data.options import ImportOptions
 from recipe_guard.data.references import Reference, write_references
+from recipe_guard.data.sources.cut_channels import choose_channel
 from recipe_guard.data.sources.formats import read_source
-from recipe_guard.data.sources.utterance import Utterance, judge_span
+from recipe_guard.data.sources.lhotse_cuts import adopt_cut
+from recipe_guard.data.sources.stored_features import drop_other_features
+from recipe_guard.data.sources.utterance import Utterance
+from recipe_guard.data.stages.last_good import restored_on_failure
+from recipe_guard.data.stages.measuring import Outcome, measure, report_mixing
 from recipe_guard.data.stages.ownership import claim, refuse_as_inputs, refuse_theirs
-from recipe_guard.data.stages.stage import Stage, Tolerance, remove_unused
+from recipe_guard.data.stages.stage import Stage, Tolerance
 from recipe_guard.data.text.normalize import normalize
-from recipe_guard.runtime.processes import Workers, run_jobs
+from recipe_guard.runtime.processes import Workers
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +38,12 @@ _FEWEST_TO_HOLD_OUT_FROM = 50
 _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 1000
 
-Outcome = Track | Unusable | None  # None: the recording lacks the channel
-
 
 def name_splits(train: Path, dev: Path | None, tests: Sequence[Path]) -> dict[str, Path]:
     """The first test set is `test`; further ones are named after their folders or files."""
     sources = {"train": train} | ({"dev": dev} if dev else {})
     for number, source in enumerate(tests):
-        stem = re.sub(r"^.*cuts_|\.jsonl(\.gz)?$", "", source.name) if source.is_file() else source.resolve().name
+        stem = re.sub(r"^.*cuts_|\.jsonl?(\.gz)?$", "", source.name) if source.is_file() else source.resolve().name
         name = base = re.sub(r"[^\w.-]", "_", stem).lstrip(".") if number else "test"
         copy = 1
         while not name or name in sources or name in FILTERED_SPLITS:
@@ -56,10 +59,7 @@ def run_import(
     _claim_outputs(data, sources)
     splits = {split: _read(source, split, options) for split, source in sources.items()}
     everything = [utterance for utterances in splits.values() for utterance in utterances]
-    outcomes = _make_tracks(data, everything, options.audio, workers)
-    for utterance in everything:
-        if utterance.audio:
-            _fit(utterance, utterance.audio, outcomes[utterance.audio, utterance.channel], options.max_overrun)
+    outcomes = measure(data, everything, options, workers)
     if "dev" not in splits:
         splits = _hold_out_dev(splits)
     _warn_of_shared_ids(splits)
@@ -75,21 +75,24 @@ def run_import(
     layout = {split: len(utterances) for split, utterances in splits.items()}
     stage = Stage(data, "import", content.hexdigest(), layout, tracks, str(data.root.resolve()))
     if not stage.is_up_to_date():
-        stage.begin()
-        outputs = [data.splits_file]
-        for split, utterances in splits.items():
-            write_jsonl(data.imported_cuts(split), (cut_of(u) for u in utterances if not u.is_rejected))
-            stage.record_rows(split, (utterance.row("import") for utterance in utterances))
-            outputs += [data.imported_cuts(split), data.ledger(split)]
-            if split != "train":
-                references = (Reference(one.id, one.text, one.speaker or one.id) for one in utterances)
-                write_references(data.references(split), references)
-                outputs.append(data.references(split))
-        write_json(data.splits_file, {"splits": list(splits)})
-        stage.finish(outputs)
+        report_mixing(everything, outcomes)
+        with restored_on_failure(data):
+            stage.begin()
+            outputs = [data.splits_file]
+            for split, utterances in splits.items():
+                write_jsonl(data.imported_cuts(split), (cut_of(u) for u in utterances if not u.is_rejected))
+                stage.record_rows(split, (utterance.row("import") for utterance in utterances))
+                outputs += [data.imported_cuts(split), data.ledger(split)]
+                if split != "train":
+                    references = (Reference(one.id, one.text, one.speaker or one.id) for one in utterances)
+                    write_references(data.references(split), references)
+                    outputs.append(data.references(split))
+            write_json(data.splits_file, {"splits": list(splits)})
+            folder = data.decoded_audio.resolve()
+            decoded = [data.decoded_audio / path.name for path in map(Path, tracks) if path.parent == folder]
+            read_from = [name for u in everything if u.cut for name in files_behind(u.cut)]
+            stage.finish(outputs, lasting=decoded, inputs=[*read_from, *(audio.path for audio, _ in outcomes)])
     stage.conclude(tolerance)
-    # Only now: a run that failed, say on an unmounted disk, must not cost the audio that was decoded before.
-    remove_unused(data.decoded_audio, [*tracks, *(name for u in everything if u.cut for name in files_behind(u.cut))])
 
 
 def _claim_outputs(data: DataDir, sources: dict[str, Path]) -> None:
@@ -97,77 +100,27 @@ def _claim_outputs(data: DataDir, sources: dict[str, Path]) -> None:
     splits = [*sources, "dev"]
     refuse_theirs(data, [*map(data.cuts, splits), data.features, data.lang, data.limits])  # before the long work
     by_split = [path(split) for split in splits for path in (data.imported_cuts, data.ledger, data.references)]
-    claim(data, [*by_split, data.splits_file, data.decoded_audio])
+    claim(data, [*by_split, data.splits_file, data.decoded_audio, data.failed_ledgers])
 
 
 def _read(source: Path, split: str, options: ImportOptions) -> list[Utterance]:
     utterances = read_source(source, options)
+    roots = search_roots(source if source.is_dir() else source.parent, options.audio_root)
+    use_audio = partial(adopt_cut, roots=roots, allow_pipes=options.audio.allow_pipes)
+    drop_other_features(source, utterances, options.audio, use_audio)
     for utterance in utterances:
-        if utterance.channel is None:
+        if utterance.cut and options.channel is not None:
+            utterance.judge(choose_channel(utterance.cut, options.channel))
+        elif utterance.channel is None:
             utterance.channel = options.channel
         if options.normalize_case:
             utterance.text = normalize(utterance.text, options.normalize_case)
+        utterance.text = unicodedata.normalize("NFC", utterance.text)  # or a model would learn two spellings
         if not utterance.text and split in FILTERED_SPLITS and not options.allow_empty_text:
             detail = "has an empty transcript. Write one, or pass --allow-empty-text true."
             utterance.judge(rejected("empty_transcript", detail))
     # The order of a file's lines must not change the model.
     return sorted(utterances, key=lambda utterance: utterance.id)
-
-
-def _make_tracks(
-    data: DataDir, utterances: Iterable[Utterance], options: AudioOptions, workers: Workers
-) -> dict[tuple[AudioSource, int | None], Outcome]:
-    channels: dict[AudioSource, dict[int | None, None]] = defaultdict(dict)
-    for utterance in utterances:
-        if utterance.audio:
-            channels[utterance.audio][utterance.channel] = None
-    journal = Journal(data.state / "tracks.journal")
-    data.decoded_audio.mkdir(exist_ok=True)
-    folder = data.decoded_audio.resolve()
-    jobs = {(job := TrackJob(audio, tuple(wanted), folder, options)).key: job for audio, wanted in channels.items()}
-
-    made: dict[str, list[Track | None]] = {}
-    for key in jobs.keys() & journal.results.keys():
-        remembered = [Track(**track) if track else None for track in journal.results[key]]
-        if all(Path(track.path).exists() for track in remembered if track):
-            made[key] = remembered
-    failed: dict[str, Unusable] = {}  # not remembered: the user may have installed the missing program
-    to_do = [job for key, job in jobs.items() if key not in made]
-    for job, result in run_jobs(make_tracks, to_do, workers, "Reading recordings"):
-        if isinstance(result, Unusable):
-            failed[job.key] = result
-        else:
-            made[job.key] = result
-            journal.add(job.key, result)
-    return {
-        (job.audio, channel): failed[key] if key in failed else made[key][position]
-        for key, job in jobs.items()
-        for position, channel in enumerate(job.channels)
-    }
-
-
-def _fit(utterance: Utterance, audio: AudioSource, outcome: Outcome, max_overrun: float) -> None:
-    """Set the utterance's span from the audio that is really there."""
-    if isinstance(outcome, Unusable):
-        utterance.judge(rejected(outcome.code, outcome.detail, audio.source))
-        return
-    if outcome is None:
-        detail = f"is on channel {utterance.channel}, which its recording lacks. Channels count from 0."
-        utterance.judge(rejected("no_such_channel", detail))
-        return
-    available = outcome.samples / SAMPLE_RATE
-    if utterance.end is None:
-        utterance.end = available
-        if outcome.cut_short:
-            detail = f"has audio that breaks off at {available:.2f} s, before its header says. Kept up to there."
-            utterance.judge(repaired("audio_truncated", detail, audio.source))
-    utterance.judge(judge_span(utterance.start, utterance.end, available, max_overrun, "recording"))
-    utterance.confine(available)
-    if not utterance.is_rejected:
-        first, last = round(utterance.start * SAMPLE_RATE), round(utterance.end * SAMPLE_RATE)
-        utterance.start, utterance.end = first / SAMPLE_RATE, last / SAMPLE_RATE
-        if last <= first:
-            utterance.judge(rejected("bad_segment", "is shorter than one sample. Fix the segment."))
 
 
 def _hold_out_dev(splits: dict[str, list[Utterance]]) -> dict[str, list[Utterance]]:

@@ -19,7 +19,7 @@ from recipe_guard.common.budget import Amount, over_budget
 from recipe_guard.common.console import plural, some
 from recipe_guard.common.errors import RecipeError, first_line
 from recipe_guard.common.faults import Fault
-from recipe_guard.common.files import Json, digest, file_digest
+from recipe_guard.common.files import Json, changing, digest, file_digest
 from recipe_guard.common.journal import Journal
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
@@ -66,7 +66,13 @@ def run_shar(data: DataDir, shard_size: int | None, workers: Workers, max_reject
         log.warning(f"train: left out {lost}: {some([fault.id for fault in unwritten])}.\n    {unwritten[0]}")
         if reason := over_budget("train", lost, Amount(len(table), sum(table.seconds)), max_rejected):
             raise RecipeError(reason)
-    Index(versions, sum(table.seconds), own + theirs, unwritten).save(data)
+    index = Index(versions, sum(table.seconds), own + theirs, unwritten)
+    with suppress(RecipeError):  # it is absent, damaged or stale
+        if Index.load(data) == index:
+            log.info("shar: inputs and options are unchanged, so there is nothing to do.")
+            return
+    with changing(data.root):
+        index.save(data)
 
 
 def _write_shards(
@@ -82,25 +88,24 @@ def _write_shards(
     to_do = [job for job in jobs if not _is_finished(job, folder, results[job.number])]
     expected = {path.name for job in jobs for path in job.files(folder)}
     strays = [path.name for path in folder.glob("*") if _OUR_FILE.fullmatch(path.name) and path.name not in expected]
-    if jobs and folder == final and not to_do and not strays:
-        log.info("shar: inputs and options are unchanged, so there is nothing to do.")
-    else:
+    if to_do or strays or (jobs and folder != final):
         import lhotse  # noqa: F401  (it loads once, before the workers fork)
 
-        data.shar_index.unlink(missing_ok=True)
-        if folder == final:
-            shutil.rmtree(scratch, ignore_errors=True)
-            final.rename(scratch)
-        scratch.mkdir(parents=True, exist_ok=True)
-        for name in strays:
-            (scratch / name).unlink()
-        for job, result in run_jobs(_write_shard, to_do, workers, "Writing shards"):
-            results[job.number] = result
-            journal.add(f"{version}-{job.number}", result)
-        if any(scratch.iterdir()):
-            scratch.rename(final)
-        else:
-            scratch.rmdir()
+        with changing(data.root):
+            data.shar_index.unlink(missing_ok=True)
+            if folder == final:
+                shutil.rmtree(scratch, ignore_errors=True)
+                final.rename(scratch)
+            scratch.mkdir(parents=True, exist_ok=True)
+            for name in strays:
+                (scratch / name).unlink()
+            for job, result in run_jobs(_write_shard, to_do, workers, "Writing shards"):
+                results[job.number] = result
+                journal.add(f"{version}-{job.number}", result)
+            if any(scratch.iterdir()):
+                scratch.rename(final)
+            else:
+                scratch.rmdir()
 
     entries, unwritten = [], []
     for job in jobs:

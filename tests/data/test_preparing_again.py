@@ -1,0 +1,126 @@
+"""Preparing into a folder that is damaged, in use or moved, or that holds a good result."""
+
+import os
+import shutil
+
+import pytest
+from builders import RATE, append, cuts, ledger, speak, speech_dir, wav
+from commands import prepare, run
+
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import changing, read_jsonl, reading
+from recipe_guard.data.layout import DataDir
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = speech_dir(tmp_path / "train", 6)
+    wav(folder / "train-000.wav", speak(), RATE // 2)  # so that there is decoded audio
+    return folder
+
+
+def contents(data):
+    files = (path for path in data.rglob("[!.]*") if path.is_file() and ".stages" not in path.parts)
+    return {str(path.relative_to(data)): path.read_bytes() for path in files}
+
+
+def test_damaged_files_are_made_again(source, tmp_path):
+    data = tmp_path / "data"
+
+    def prepare_all():
+        return prepare(data, "--train", source, "--test", source, stages=("fbank", "bpe", "limits", "shar"))
+
+    prepare_all()
+    good = contents(data)
+    damaged_together = [
+        ["decoded_audio/*"],
+        ["manifests/cuts_train.*", "shar/train/features.000001.tar"],
+        ["ledger/train.jsonl", "shar/train.json"],
+        ["fbank/archives/*"],
+        ["fbank/cuts_test.*"],
+        ["lang_bpe/bpe.model"],
+        ["limits.json", ".stages/limits.json"],
+    ]
+    for patterns in damaged_together:
+        for path in (next(data.glob(pattern)) for pattern in patterns):
+            os.truncate(path, path.stat().st_size // 2)
+        prepare_all()
+        assert [name for name, content in contents(data).items() if content != good[name]] == [], patterns
+
+    (data / "lang_bpe/bpe.model").write_bytes(b"")
+    assert "Stage 2 (bpe) wrote lang_bpe/bpe.model" in run("limits", "--data-dir", data, code=1).err
+
+
+def test_nothing_changes_under_a_reader(source, tmp_path):
+    data, stages = tmp_path / "data", ("fbank", "bpe", "limits", "shar")
+    prepare(data, "--train", source, stages=stages)
+    before = contents(data)
+    with reading(data), reading(data):
+        assert prepare(data, "--train", source, stages=stages).count("nothing to do") == 5
+        for command in [
+            ("import", "--train", source, "--normalize-text", "lower"),
+            ("fbank", "--perturb-speed", "true"),
+            ("bpe", "--vocab-size", 20),
+            ("limits", "--min-duration", 0.5),
+            ("shar", "--shard-size", 3),
+        ]:
+            assert "A training or decoding run is reading" in run(*command, "--data-dir", data, code=1).err
+    assert contents(data) == before
+    with changing(data), pytest.raises(RecipeError, match="is being prepared"), reading(data):
+        pass
+
+
+def test_a_reader_needs_no_right_to_write(tmp_path, monkeypatch):
+    def read_only(path, flags, *mode, real=os.open):
+        if flags != os.O_RDONLY:
+            raise PermissionError(path)
+        return real(path, flags, *mode)
+
+    monkeypatch.setattr(os, "open", read_only)  # modes do not bind root
+    with reading(tmp_path):
+        assert not list(tmp_path.iterdir())
+    (tmp_path / ".readers").touch()
+    with reading(tmp_path), pytest.raises(RecipeError, match="is reading"), changing(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize("failing", ["import", "fbank", "limits"])
+def test_a_failed_preparation_leaves_the_one_before(source, tmp_path, failing):
+    data, other = tmp_path / "data", speech_dir(tmp_path / "other", 8)
+    prepare(data, "--train", source)
+    good = contents(data)
+    for n in range(3):
+        audio = {"import": "gone.wav", "fbank": wav(other / "silent.wav", 0 * speak())}.get(failing, "other-000.wav")
+        append(other, wav_scp=f"bad{n} {audio}", text=f"bad{n} {'GO STOP ' * 99}")
+    for command in [("import", "--train", other), ("fbank",), ("bpe",), ("limits",)]:
+        done = run(*command, "--data-dir", data, code=int(command[0] == failing))
+        if done.code:
+            break
+    assert "holds the one before it again" in done.err
+    assert {name: contents(data)[name] for name in good} == good
+    assert len(list(read_jsonl(data / "ledger/failed/train.jsonl"))) == 11
+    assert "Stage 0 (import) has not finished" in run("fbank", "--data-dir", data, code=1).err
+
+    prepare(data, "--train", other)
+    assert len(ledger(data)) == 11
+    assert not [
+        name for name in contents(data) if "failed" in name or (name in good and name.endswith((".lca", ".flac")))
+    ]
+
+
+def test_a_moved_folder_says_to_prepare_again(source, tmp_path):
+    prepare(tmp_path / "data", "--train", source, stages=["fbank"])
+    copy = DataDir(shutil.copytree(tmp_path / "data", tmp_path / "copy"))
+    copy.require_in_place()
+    shutil.rmtree(tmp_path / "data")
+    with pytest.raises(RecipeError, match=r"was moved or copied.*recipe-guard prepare"):
+        copy.require_in_place()
+    prepare(copy.root, "--train", source, stages=["fbank"])
+    copy.require_in_place()
+    assert cuts(copy.root)["train-000"].load_audio().size
+
+
+def test_the_totals_are_said_again_only_when_they_change(source, tmp_path):
+    assert prepare(tmp_path / "data", "--train", source).count("train: kept") == 1
+    (tmp_path / "exclude").write_text("train-001\n")
+    assert "train: kept 5 utterances" in run("limits", "--exclude", tmp_path / "exclude", cwd=tmp_path).err
