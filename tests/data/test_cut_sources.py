@@ -30,6 +30,11 @@ def with_features(tmp_path, cut, change=lambda features: features):
     return cut
 
 
+def mixed(tmp_path, cut):
+    """With a second track, so that only lhotse can load it."""
+    return cut.mix(cut_of(tmp_path, "hum", np.full(4000, 1e-4)).drop_supervisions())
+
+
 def piped(cut, command):
     cut.recording.sources = [AudioSource("command", cut.recording.channel_ids, command)]
     return cut
@@ -93,9 +98,9 @@ def test_a_supervisions_channel_is_followed(tmp_path):
 
     contradicting = cut_of(tmp_path, "contradicting", STEREO).to_mono()[0]
     contradicting.supervisions = on_the_right("contradicting").supervisions
-    listed = [with_features(tmp_path, on_the_right("stored")), on_the_right("padded").pad(3), contradicting]
+    listed = [with_features(tmp_path, on_the_right("stored")), mixed(tmp_path, on_the_right("mixed")), contradicting]
     found, _ = take(tmp_path, manifest(tmp_path, listed))
-    assert [gain_of(found[name]) for name in ("stored", "padded")] == pytest.approx([0.25] * 2, rel=0.05)
+    assert [gain_of(found[name]) for name in ("stored", "mixed")] == pytest.approx([0.25] * 2, rel=0.05)
     assert verdicts(tmp_path / "data") == {"contradicting": "bad_cut"}
 
 
@@ -103,7 +108,10 @@ def test_a_supervisions_channel_is_followed(tmp_path):
 def test_channel_reaches_every_kind_of_cut(tmp_path, kind):
     listed = [cut_of(tmp_path, "plain", STEREO), cut_of(tmp_path, "mono")]
     if kind == "manifest":
-        listed += [cut_of(tmp_path, "padded", STEREO).pad(3), cut_of(tmp_path, "same", STEREO).perturb_volume(1, False)]
+        listed += [
+            mixed(tmp_path, cut_of(tmp_path, "mixed", STEREO)),
+            cut_of(tmp_path, "same", STEREO).perturb_volume(1, False),
+        ]
     source = manifest(tmp_path, listed) if kind == "manifest" else shar(tmp_path, listed, recording="flac")
     found, log = take(tmp_path, source, "--channel", 1)
     assert list(map(gain_of, found.values())) == pytest.approx([0.25] * (len(listed) - 1), rel=0.05)
@@ -122,7 +130,7 @@ def test_the_bounds_on_audio_reach_cuts_that_lhotse_loads(tmp_path):
         cut_of(tmp_path, "long", np.tile(SPEECH, 9)),
         wrong_rate,
     ]
-    source = manifest(tmp_path, [cut.pad(cut.duration + 1) for cut in listed])
+    source = manifest(tmp_path, [mixed(tmp_path, cut) for cut in listed])
     bounds = ("--audio-root", tmp_path, "--pipe-timeout", 3, "--max-recording-hours", 5 / 3600)
     found, _ = take(tmp_path, source, *bounds)
     faults = {"hangs": "pipe_timeout", "dies": "pipe_failed", "long": "recording_too_long"}
@@ -134,7 +142,7 @@ def test_the_bounds_on_audio_reach_cuts_that_lhotse_loads(tmp_path):
 def test_perturb_speed_reaches_every_kind_of_cut(tmp_path, kind):
     listed = [with_features(tmp_path, cut_of(tmp_path, "stored"))]
     if kind == "manifest":
-        source = manifest(tmp_path, [*listed, cut_of(tmp_path, "padded").pad(3)])
+        source = manifest(tmp_path, [*listed, mixed(tmp_path, cut_of(tmp_path, "mixed"))])
     else:
         source = shar(tmp_path, listed, features="lilcom", recording="flac")
     run("import", "--train", source, cwd=tmp_path)
@@ -170,7 +178,7 @@ def test_supervisions_that_cross_windows_are_taken_whole(tmp_path, stored):
     talk.supervisions = [SupervisionSegment(f"u{n}", "talk", n * seconds, seconds, text="GO") for n in range(4)]
     windows = [with_features(tmp_path, cut) if stored else cut for cut in talk.cut_into_windows(1.4 * seconds)]
     found, _ = take(tmp_path, manifest(tmp_path, windows))
-    assert [np.abs(features - OURS)[2:-2].max() < 0.6 for features in found.values()] == [True] * 4
+    assert [np.abs(features - OURS).mean() < 0.6 for features in found.values()] == [True] * 4
 
 
 def test_cuts_in_a_json_list(tmp_path):

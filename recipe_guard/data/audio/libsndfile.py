@@ -20,7 +20,7 @@ _SPHERE_HEADER_BYTES = 1024
 _SPHERE_FRAMES = re.compile(rb"sample_count -i ([0-9]+)")
 # libsndfile shortens AIFF, AU, Wave64 and RF64 to what is there, and says so only in its log.
 _LOGGED_SIZES = re.compile(r"(?:SSND|Data Size|riff|Riff size) *: ([0-9]+) \(should be ([0-9]+)\)")
-_LOGGED_OGG_BREAK = "without an End-Of-Stream"
+_OGG_HEADER_BYTES, _LONGEST_OGG_PAGE_BYTES, _OGG_LAST_PAGE = 27, 1 << 16, 0x04
 
 
 class OpenAudio(NamedTuple):
@@ -109,10 +109,20 @@ def _promised_frames(file: sf.SoundFile, raw: _Slice) -> float:
         count = _SPHERE_FRAMES.search(raw.read(_SPHERE_HEADER_BYTES))
         return int(count[1]) if count else 0
     if file.format == "OGG":
-        return math.inf if _LOGGED_OGG_BREAK in file.extra_info else 0
+        return 0 if _has_last_ogg_page(raw) else math.inf
     if sizes := _LOGGED_SIZES.search(file.extra_info):
         return _scaled(file.frames, int(sizes[1]), int(sizes[2]))
     return file.frames if file.format in ("FLAC", "MP3") and file.frames < _UNKNOWN_FRAMES else 0
+
+
+def _has_last_ogg_page(raw: _Slice) -> bool:
+    raw.seek(-_LONGEST_OGG_PAGE_BYTES, os.SEEK_END)
+    tail = raw.read()
+    page = tail[tail.rfind(b"OggS\0") :]
+    if len(page) < _OGG_HEADER_BYTES or not page[5] & _OGG_LAST_PAGE:
+        return False
+    body = _OGG_HEADER_BYTES + page[_OGG_HEADER_BYTES - 1]  # after the sizes of its segments
+    return len(page) >= body + sum(page[_OGG_HEADER_BYTES:body])
 
 
 def _scaled(frames: int, declared_bytes: int, held_bytes: int) -> float:
