@@ -72,7 +72,7 @@ def _make_tracks(data: DataDir, utterances: Iterable[Utterance], options: AudioO
     folder = data.decoded_audio.resolve()
     jobs = {(job := TrackJob(audio, tuple(wanted), folder, options)).key: job for audio, wanted in channels.items()}
 
-    known = jobs.keys() & journal.results.keys()
+    known = {key for key in jobs if journal.results.get(key)}
     made = {key: tracks for key in known if (tracks := _still_whole(journal.results[key]))}
     failed: dict[str, Unusable] = {}  # not remembered: the user may have installed the missing program
     with ExitStack() as stack:
@@ -83,6 +83,8 @@ def _make_tracks(data: DataDir, utterances: Iterable[Utterance], options: AudioO
         for job, result in run_jobs(make_tracks, to_do, workers, "Reading recordings"):
             if isinstance(result, Unusable):
                 failed[job.key] = result
+                if job.key in known:
+                    journal.add(job.key, None)
             else:
                 made[job.key] = result
                 journal.add(
