@@ -1,20 +1,15 @@
 """Kaldi's `key value` text files, however an editor or a spreadsheet saved them."""
 
 import csv
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from recipe_guard.common.errors import RecipeError
 from recipe_guard.data.ledger import printable
+from recipe_guard.data.text.lines import has_undecoded_bytes as has_undecoded_bytes
+from recipe_guard.data.text.lines import read_filled_lines
 
-MAX_LINE_CHARACTERS = 1_000_000
-
-# `cat` leaves byte-order marks in mid-file, and DOS ends a file with Ctrl-Z.
-_LINE_DEBRIS = "\ufeff\x1a"
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -26,29 +21,10 @@ class Entry(NamedTuple):
     open_quote: bool = False  # as on the first line of a spreadsheet's cell that has several
 
 
-def has_undecoded_bytes(text: str) -> bool:
-    return not text.isascii() and _UNDECODED_BYTE.search(text) is not None
-
-
 def read_entries(path: Path) -> Iterator[Entry]:
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4)).removesuffix("-sig")  # UTF-8, -16 or -32
-    name, number = printable(str(path)), 0
-    try:
-        with path.open(encoding=encoding, errors="surrogateescape" if encoding == "utf-8" else "strict") as file:
-            while line := file.readline(MAX_LINE_CHARACTERS + 1):
-                number += 1
-                if len(line.rstrip("\n")) > MAX_LINE_CHARACTERS:
-                    raise RecipeError(
-                        f"{name}:{number}: the line is longer than the limit of {MAX_LINE_CHARACTERS:,} "
-                        "characters. The file must have one entry on each line."
-                    )
-                if "\0" in line:
-                    raise RecipeError(f"{name}:{number}: the line holds a NUL byte. Save the file as UTF-8 text.")
-                if line := line.strip().strip(_LINE_DEBRIS).strip():
-                    yield _entry(line, f"{name}:{number}")
-    except UnicodeError as error:
-        raise RecipeError(f"{name} starts as {encoding}, but breaks off: {error}. Save it as UTF-8.") from None
+    name = printable(str(path))
+    for number, line in read_filled_lines(path):
+        yield _entry(line, f"{name}:{number}")
 
 
 def read_ids(path: Path) -> Iterator[str]:
