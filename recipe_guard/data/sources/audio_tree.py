@@ -1,0 +1,116 @@
+"""A folder of audio files, each with its transcript or its subtitles in a file beside it."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from recipe_guard.common.console import plural, some
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.faults import Verdict, rejected
+from recipe_guard.data.ledger import printable
+from recipe_guard.data.sources.audio_files import AudioByStem, as_id, found_audio, ids_of, without_transcripts
+from recipe_guard.data.sources.fields import set_text
+from recipe_guard.data.sources.stm import read_stm
+from recipe_guard.data.sources.subtitles import read_subtitles
+from recipe_guard.data.sources.utterance import Utterance
+from recipe_guard.data.text.lines import read_filled_lines
+
+log = logging.getLogger(__name__)
+
+SUBTITLE_SUFFIXES = (".srt", ".vtt")
+_SUFFIXES = (*SUBTITLE_SUFFIXES, ".lab", ".txt")  # of several for one recording, the earliest is used
+_INNER_SUFFIX = re.compile(r"\.[A-Za-z][\w-]*$")  # talk.wav.txt and talk.en.vtt belong to talk.wav too
+_DOCUMENT = re.compile("read_?me|licen[cs]e|copying|notice|changelog", re.IGNORECASE)
+
+
+class AudioTree:
+    """Which transcript goes with which audio file."""
+
+    def __init__(self, folder: Path, files: Sequence[Path]) -> None:
+        self._folder, self._audio = folder, AudioByStem(files)
+        self._stm_files = [path for path in files if path.suffix.lower() == ".stm"]
+        self._paired: dict[Path, list[Path]] = defaultdict(list)
+        self._lone: list[Path] = []
+        for path in sorted((path for path in files if path.suffix.lower() in _SUFFIXES), key=_preference):
+            stems = (path.stem, _INNER_SUFFIX.sub("", path.stem))
+            if audio := next(filter(None, (self._audio.beside(stem, path.parent) for stem in stems)), None):
+                self._paired[audio].append(path)
+            elif not _DOCUMENT.match(path.name):
+                self._lone.append(path)
+
+    @property
+    def has_transcripts(self) -> bool:
+        return bool(self._paired or self._stm_files)
+
+    def read(self) -> list[Utterance]:
+        utterances = [one for path in self._stm_files for one in read_stm(path, self._audio)]
+        unclaimed = self._audio.unclaimed()
+        paired = [path for path in unclaimed if path in self._paired]
+        ids = ids_of(self._relative(path) for path in (*paired, *self._lone))
+        for audio in paired:
+            utterances += self._read_pair(audio, self._paired[audio], ids[self._relative(audio)])
+        for path in self._lone:
+            no_audio = rejected(
+                "no_audio", f"has no audio file like {path.stem}.wav beside it. Add it, or remove this."
+            )
+            utterances += self._read(path, ids[self._relative(path)], no_audio)
+        if several := [audio for audio in paired if len(self._paired[audio]) > 1]:
+            used, *others = self._paired[several[0]]
+            log.info(
+                f"{self._folder}: {plural(len(several), 'recording')} with several transcripts. "
+                f"{used.name} comes before {some([other.name for other in others])}, and so on."
+            )
+        bare = [path for path in unclaimed if path not in self._paired]
+        taken = [utterance.id for utterance in utterances]
+        return [*utterances, *without_transcripts(bare, self._folder, taken, "Write one in a .txt file beside it")]
+
+    def read_only(self, path: Path) -> list[Utterance]:
+        """What one file of subtitles holds. Other audio in the folder is then no fault."""
+        for audio, transcripts in self._paired.items():
+            if path in transcripts:
+                return list(self._read_pair(audio, [path], as_id(audio.stem)))
+        raise RecipeError(f"{path} has no audio file like {path.stem}.wav beside it. Add it.")
+
+    def _read_pair(self, path: Path, transcripts: Sequence[Path], name: str) -> Iterator[Utterance]:
+        best, *others = transcripts
+        doubt = None
+        if others and _rank(others[0]) == _rank(best) and best.stem != path.stem:  # as with two languages
+            doubt = rejected("repeated_id", f"has two transcripts: {best.name} and {others[0].name}. Remove one.")
+        audio = found_audio(path)
+        for utterance in self._read(best, name, doubt):
+            if (
+                utterance.end is not None or best.suffix.lower() not in SUBTITLE_SUFFIXES
+            ):  # a cue without times has none
+                utterance.audio = audio
+            yield utterance
+
+    def _read(self, path: Path, name: str, verdict: Verdict | None) -> list[Utterance]:
+        is_subtitles = path.suffix.lower() in SUBTITLE_SUFFIXES
+        speaker = name if path.parent == self._folder else as_id(path.parent.name)
+        whole = Utterance(name, f"{printable(str(path))}:1", speaker=speaker, recording_id=name, verdict=verdict)
+        try:
+            if not is_subtitles:
+                set_text(whole, " ".join(line for _, line in read_filled_lines(path)))
+                return [whole]
+            cues = list(read_subtitles(path, name))
+        except (RecipeError, OSError) as error:  # one bad file must not stop the rest
+            whole.judge(rejected("no_transcript", f"has a transcript that cannot be read. {error}"))
+            return [whole]
+        for cue in cues:
+            cue.judge(verdict)
+        whole.judge(rejected("no_transcript", "has subtitles without a single cue. Write them again."))
+        return cues or [whole]
+
+    def _relative(self, path: Path) -> str:
+        return str(path.relative_to(self._folder))
+
+
+def _rank(path: Path) -> int:
+    return _SUFFIXES.index(path.suffix.lower())
+
+
+def _preference(path: Path) -> tuple[int, int]:
+    """talk.srt comes before talk.en.srt."""
+    return _rank(path), len(path.name)

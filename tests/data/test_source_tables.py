@@ -1,0 +1,207 @@
+"""Manifests and tables, as people save them and with the faults that they have."""
+
+import gzip
+import json
+import sys
+
+import pytest
+from corpus_files import outcomes, read, write, write_shard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recipe_guard.common.errors import RecipeError
+
+TEXTS = {"a": "ÉTÉ, À ZÜRICH", "b": 'SAY "NO"; GO', "c": "007"}
+PLAIN = 'file_name,text\na.wav,"ÉTÉ, À ZÜRICH"\nb.wav,"SAY ""NO""; GO"\nc.wav,007\n'
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+        PLAIN.replace("\n", "\r").encode(),
+        PLAIN.replace("wav,", "wav\t").replace("name,", "name\t").encode("utf-16"),
+        b"sep=;\n" + PLAIN.replace("wav,", "wav;").replace("name,", "name;").encode(),
+        ("My corpus,\n,\n" + PLAIN.replace("\n", ",,\n,,\n\n")).encode(),
+        PLAIN.replace("file_name,text", '"File Name", Text ').replace("wav,", "wav , ").replace('"\n', '" \n').encode(),
+        PLAIN.replace(" À ", "\nÀ\n\n").encode(),
+        'text,file_name\n"ÉTÉ,\nÀ ZÜRICH",a.wav\n"SAY ""NO""; GO",b.wav\n007,c.wav'.encode(),
+        PLAIN.encode("utf-8-sig") * 2,
+    ],
+)
+def test_however_a_table_was_saved_it_reads_the_same(tmp_path, content):
+    (tmp_path / "metadata.csv").write_bytes(content)
+    assert outcomes(tmp_path) == TEXTS
+
+
+def test_a_bad_row_costs_only_itself(tmp_path):
+    rows = ['open.wav,"GO', "comma.wav,GO, LEFT", "short.wav", ",NO FILE", "twice.wav,GO", "twice.wav,STOP"]
+    rows += ["latin.wav,ÉTÉ", 'x/same.wav,GO "', "y/same.wav,STOP"]
+    (tmp_path / "metadata.csv").write_bytes("\n".join(["file_name,text", *rows]).encode("cp1252"))
+    write(tmp_path / "more/open.wav", [])
+    assert outcomes(tmp_path) == {
+        "open": '"GO',
+        "comma": "bad_row",
+        "short": "no_transcript",
+        "metadata-5": "no_audio",
+        "twice": "repeated_id",
+        "twice@7": "repeated_id",
+        "latin": "bad_encoding",
+        "x/same.wav": 'GO "',
+        "y/same.wav": "STOP",
+        "more/open.wav": "no_transcript",
+    }
+    assert read(tmp_path)["comma"].source == f"{tmp_path}/metadata.csv:3"
+
+
+def test_common_voice_has_quotes_that_are_never_closed(tmp_path):
+    sentences = ['"Wait', 'here"', '"Go," he said.', '"Stop"', '"""No,"" she said."']
+    rows = [f"anna\t{n}.mp3\t{sentence}\t2" for n, sentence in enumerate(sentences)]
+    table = write(tmp_path / "test.tsv", ["client_id\tpath\tsentence\tup_votes", *rows])
+    assert list(outcomes(table).values()) == [*sentences[:-1], '"No," she said.']
+    assert {utterance.speaker for utterance in read(table).values()} == {"anna"}
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["a|GO|GO"], "no header that names a column file_name"),
+        (["file_name,words", "a.wav,GO"], "fields file_name, words, .* Rename that one to transcription"),
+        (["file_name,text,Text", "a.wav,GO,STOP"], "several columns named text"),
+    ],
+)
+def test_a_table_without_clear_columns_is_refused(tmp_path, lines, message):
+    with pytest.raises(RecipeError, match=message):
+        read(write(tmp_path / "metadata.csv", lines))
+
+
+def test_paths_start_beside_the_table_and_are_never_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "a.wav", []).parent)
+    own = write(tmp_path / "set/a.wav", [])
+    rows = [json.dumps({"audio_filepath": name, "text": "GO"}) for name in ("a.wav", "echo b |")]
+    for source in (
+        write(tmp_path / "set/train.json", rows),
+        write(tmp_path / "set/metadata.csv", ["file_name,text", "a.wav,GO", "echo b |,GO"]),
+    ):
+        assert [(one.audio.path, one.audio.command) for one in read(source).values()] == [
+            (str(own), ""),
+            ("echo b |", ""),
+        ]
+        assert read(source, audio_root=tmp_path)["a"].audio.path == str(tmp_path / "a.wav")
+
+
+def test_nemo_rows_of_every_kind(tmp_path):
+    write(tmp_path / "words.txt", ["GO", "LEFT"])
+    rows = {
+        "part": {"offset": 1.5, "duration": "2", "text": "GO", "speaker": 0, "snr": float("nan")},
+        "rest": {"offset": 1, "duration": 0, "normalized_text": "STOP"},
+        "filed": {"duration": 1, "text_filepath": "words.txt"},
+        "unfiled": {"text_filepath": "gone.txt"},
+        "mute": {"duration": 1},
+        "comma": {"duration": "1,5", "text": "GO"},
+        "negative": {"duration": -1, "text": "GO"},
+        "listed": {"text": ["GO"]},
+    }
+    lines = [json.dumps({"audio_filepath": f"{name}.wav"} | row) for name, row in rows.items()]
+    manifest = tmp_path / "train.json.gz"
+    manifest.write_bytes(gzip.compress("\n".join(['{"audio_filepath": "torn', *lines, lines[0], "7"]).encode()))
+    assert outcomes(manifest) == {
+        "train.json-1": "bad_row",
+        "part-00001500-00003500": "GO",
+        "rest-00001000-end": "STOP",
+        "filed": "GO LEFT",
+        "unfiled": "no_transcript",
+        "mute": "no_transcript",
+        "comma": "bad_segment",
+        "negative": "bad_segment",
+        "listed": "bad_row",
+        "train.json-11": "bad_row",
+    }
+    part = read(manifest)["part-00001500-00003500"]
+    assert (part.start, part.end, part.speaker, part.source) == (1.5, 3.5, "0", f"{manifest}:2")
+
+
+VALUES = st.sampled_from([None, -1, 0, 0.5, 1e300, 10**400, "", "x", "\ud800", "\udcff", [], [1], {}, {"a": 1}, True])
+RECORDING = {"id": "r", "sources": [{"type": "file", "channels": [0], "source": "r.wav"}], "duration": 2.0}
+RECORDING |= {"sampling_rate": 16000, "num_samples": 32000}
+SUPERVISION = {"id": "s", "recording_id": "r", "start": 0, "duration": 1, "channel": 0, "text": "GO", "speaker": "a"}
+NEMO_ROW = {"audio_filepath": "a.wav", "offset": 0, "duration": 1, "text": "GO", "speaker": "a"}
+
+
+@given(st.data())
+def test_any_damaged_json_row_is_accounted_for(tmp_path, chosen):
+    write(tmp_path / "recordings.jsonl", [json.dumps(RECORDING)])
+    for name, row in (("supervisions.jsonl", SUPERVISION), ("nemo.json", NEMO_ROW)):
+        damaged = row | {
+            "id": "t",
+            "audio_filepath": "b.wav",
+            chosen.draw(st.sampled_from(list(row))): chosen.draw(VALUES),
+        }
+        utterances = read(write(tmp_path / name, map(json.dumps, [row, damaged])))
+        assert len(utterances) == 2
+        assert all(f"{one.id} {one.text} {one.speaker} {one.row('import')}".encode() for one in utterances.values())
+
+
+@given(st.lists(st.text(',;\t" \nGO', max_size=8), max_size=5))
+def test_no_row_of_a_table_is_lost(tmp_path, cells):
+    table = write(tmp_path / "train.csv", ["path,sentence", *(f"{n}.wav,{cell}" for n, cell in enumerate(cells))])
+    assert set(map(str, range(len(cells)))) <= read(table).keys()
+
+
+def test_supervisions_and_recordings_that_disagree(tmp_path):
+    recordings = [RECORDING | {"id": name} for name in ("r", "unused", "twice")] + [RECORDING | {"id": "twice", "x": 1}]
+    changes = {"good": {}, "lost": {"recording_id": "gone"}, "late": {"start": 1.5}, "side": {"channel": 1}}
+    changes |= {"doubtful": {"recording_id": "twice"}, "mute": {"text": None}}
+    changes |= {"nan": {"duration": float("nan")}, "latin": {"speaker": "\udce9"}}
+    supervisions = [json.dumps(SUPERVISION | {"id": name} | change) for name, change in changes.items()]
+    with pytest.raises(RecipeError, match="the other half is missing"):
+        read(write(tmp_path / "supervisions.jsonl", [*supervisions, "{"]))
+    write(tmp_path / "recordings.jsonl", map(json.dumps, recordings))
+    assert outcomes(tmp_path) == {
+        "good": "GO",
+        "lost": "no_recording",
+        "late": "segment_overrun",
+        "side": "no_such_channel",
+        "doubtful": "repeated_id",
+        "mute": "no_transcript",
+        "nan": "bad_cut",
+        "latin": "bad_row",
+        "supervisions-9": "bad_row",
+        "unused": "no_supervision",
+    }
+    assert (read(tmp_path)["lost"].text, read(tmp_path)["lost"].seconds) == ("GO", 1)
+
+
+def test_parquet_rows_of_every_kind(tmp_path):
+    outside = write(tmp_path / "outside.wav", [])
+    cells = [(b"1", "same.wav"), (b"2", "same.wav"), (None, "outside.wav"), (None, None), (b"3", "mute.wav")]
+    rows = [{"audio": {"bytes": content, "path": path}, "text": "GO"} for content, path in cells]
+    rows[-1]["text"] = None
+    shard = write_shard(tmp_path / "train.parquet", rows)
+    found = outcomes(shard, unpack_to=tmp_path / "out")
+    assert found == {"train-1": "GO", "train-2": "GO", "outside": "GO", "train-4": "no_audio", "mute": "no_transcript"}
+    assert read(shard, tmp_path / "out")["outside"].audio.path == str(outside)
+
+
+def test_parquet_splits_are_kept_apart_and_a_missing_shard_is_told(tmp_path, caplog):
+    train = write_shard(tmp_path / "train-00000-of-00002.parquet", [{"file_name": "a.wav", "text": "GO"}])
+    write_shard(tmp_path / "test-00000-of-00001.parquet", [{"file_name": "b.wav", "text": "STOP"}])
+    with pytest.raises(RecipeError, match=f"several splits.*{train.name}"):
+        read(tmp_path)
+    assert outcomes(train) == {"a": "GO"}
+    assert "found 1 shard, but the names speak of 2" in caplog.text
+    train.write_bytes(train.read_bytes()[:-9])
+    with pytest.raises(RecipeError, match="cannot be read as Parquet"):
+        read(train)
+
+
+def test_an_audio_folder_may_have_its_metadata_in_parquet(tmp_path):
+    write_shard(tmp_path / "metadata.parquet", [{"file_name": write(tmp_path / "a.wav", []).name, "text": "GO"}])
+    write(tmp_path / "b.wav", [])
+    assert outcomes(tmp_path) == {"a": "GO", "b": "no_transcript"}
+
+
+def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(RecipeError, match=r"pip install 'recipe-guard\[parquet\]'"):
+        read(write(tmp_path / "train.parquet", []))

@@ -1,0 +1,96 @@
+"""Folders of audio with transcripts, subtitles or time marks among them."""
+
+from corpus_files import outcomes, read, write
+
+
+def tree(folder, files):
+    """Reading a source opens no audio, so a name alone makes an audio file."""
+    for name, lines in files.items():
+        write(folder / name, lines)
+    return folder
+
+
+def test_every_file_of_a_folder_is_accounted_for(tmp_path, caplog):
+    files = {"anna/take 1.WAV": [], "anna/take 1.mp3": [], "anna/take 1.TXT": ["GO"], "anna/._take 1.wav": []}
+    files |= {"bare.wav": [], "bare.2.txt": ["STOP"], "binary.wav": [], "binary.txt": ["BINARY \0"], "latin.wav": []}
+    files |= {"talk.wav": [], "talk.de.txt": ["LOS"], "talk.en.txt": ["GO"], "empty.wav": [], "empty.srt": []}
+    (tree(tmp_path, files) / "latin.lab").write_bytes("ÉTÉ".encode("cp1252"))
+    (tmp_path / "anna/loop").symlink_to(tmp_path)
+    assert outcomes(tmp_path) == {
+        "take_1": "GO",
+        "bare": "no_transcript",
+        "bare.2": "no_audio",
+        "binary": "no_transcript",
+        "latin": "bad_encoding",
+        "talk": "repeated_id",
+        "empty": "no_transcript",
+    }
+    take = read(tmp_path)["take_1"]
+    assert (take.speaker, take.audio.path) == ("anna", f"{tmp_path}/anna/take 1.WAV")
+    assert "take 1.mp3" in caplog.text
+
+
+def test_a_folder_of_several_splits_is_warned_of(tmp_path, caplog):
+    tree(tmp_path, {f"{split}/a.{suffix}": ["GO"] for split in ("train", "test") for suffix in ("wav", "txt")})
+    assert outcomes(tmp_path / "train") == {"a": "GO"}
+    assert not caplog.text
+    assert outcomes(tmp_path) == {"train/a.wav": "GO", "test/a.wav": "GO"}
+    assert "is read as one split" in caplog.text
+
+
+def test_a_librispeech_tree_that_lacks_files(tmp_path):
+    lines = ["7-1-0 GO", "7-1-1 STOP", "7-1-3 LEFT", "7-1-3 RIGHT"]
+    tree(tmp_path, {"7/1/7-1.trans.txt": lines} | {f"7/1/7-1-{n}.flac": [] for n in (0, 2, 3)})
+    assert outcomes(tmp_path) == {
+        "7-1-0": "GO",
+        "7-1-1": "no_audio",
+        "7-1-2": "no_transcript",
+        "7-1-3": "repeated_id",
+        "7-1-3@4": "repeated_id",
+    }
+    assert read(tmp_path)["7-1-0"].speaker == "7"
+
+
+def test_a_bad_cue_costs_only_itself(tmp_path):
+    cues = [
+        "00:00:01,000 --> 00:00:02,000\n{\\an8}<b>GO</b>\n\nR&amp;D &notes",
+        "00:00:02,000 -> 00:00:03,000\nBROKEN ARROW",
+        "00:00:04,000 --> 00:00:03,000\nBACKWARDS",
+        "00:00:05,000 --> 00:00:06,000",
+        "01:00:06.000 --> 01:00:07.000\n1984",
+    ]
+    tree(tmp_path, {"talk.mp4": [], "talk.srt": [f"{n}\n{cue}\n" for n, cue in enumerate(cues, start=1)]})
+    assert outcomes(tmp_path) == {
+        "talk-00001000-00002000": "GO R&D &notes",
+        "talk-line-8": "bad_segment",
+        "talk-00004000-00003000": "bad_segment",
+        "talk-00005000-00006000": "",
+        "talk-03606000-03607000": "1984",
+    }
+    broken = read(tmp_path)["talk-line-8"]
+    assert (broken.text, broken.source, broken.seconds) == ("BROKEN ARROW", f"{tmp_path}/talk.srt:8", 0)
+
+
+def test_captions_that_scroll_give_each_line_once(tmp_path):
+    cues = [
+        "00:00.000 --> 00:01.000 align:start position:0%\n \ngo<00:00:00.500><c> left</c>\n",
+        "00:01.000 --> 00:01.010 align:start position:0%\ngo left\n \n",
+        "00:01.010 --> 00:02.000 align:start position:0%\ngo left\ngo<00:00:01.500><c> left</c>\n",
+    ]
+    tree(tmp_path, {"talk.webm": [], "talk.en.vtt": ["WEBVTT\nKind: captions\n", *cues]})
+    assert outcomes(tmp_path) == {"talk-00000000-00001000": "go left", "talk-00001010-00002000": "go left"}
+
+
+def test_time_marks_of_a_call(tmp_path):
+    lines = ["call A anna 0 1 <unk> GO", "call B ben 0 1 <o,f0> STOP", "call A anna 2,5 3 GO", "gone A anna 0 1 GO"]
+    tree(tmp_path, {"audio/call.sph": [], "audio/other.sph": [], "text/all.stm": [*lines, "call A"]})
+    expected = {
+        "call-A-00000000-00001000": "<unk> GO",
+        "call-B-00000000-00001000": "STOP",
+        "call-A-00000000-00003000": "bad_segment",
+        "gone-A-00000000-00001000": "no_audio",
+        "all-5": "bad_segment",
+    }
+    assert outcomes(tmp_path) == expected | {"other": "no_transcript"}
+    assert outcomes(tmp_path / "text/all.stm", audio_root=tmp_path / "audio") == expected
+    assert [(one.channel, one.speaker) for one in read(tmp_path).values()][:2] == [(0, "anna"), (1, "ben")]
