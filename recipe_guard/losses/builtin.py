@@ -7,14 +7,18 @@ the likely alignments lie, and the real joiner runs on that band alone.
 Shapes: B utterances, T frames, S symbols, C classes, R symbols in the band. A row of `boundary` is
 (0, 0, symbols, frames). `rnnt_type` is "regular", "modified" (a symbol takes a frame) or "constrained"
 (and also pays for the blank after it). Half-precision inputs are computed in float32.
+
+Nothing here waits for a GPU.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from recipe_guard.losses.band_rows import band_rows
+from recipe_guard.losses.indices import checked_indices, is_on_host
 from recipe_guard.losses.lattice import lattice_loss
 from recipe_guard.losses.pruned_arcs import pruned_arcs
 from recipe_guard.losses.simple_arcs import simple_arcs
@@ -49,13 +53,12 @@ def rnnt_loss_smoothed(
             f"{tuple(am.shape)} and {tuple(symbols.shape)}."
         )
     _check_options(rnnt_type, reduction)
-    following = _checked_symbols(symbols, termination_symbol, classes=am.size(2))
-    boundary = _checked_boundary(boundary, symbols, frames=am.size(1))
+    following, boundary, is_bad = checked_indices(symbols, termination_symbol, boundary, scores=am)
     with torch.autocast(am.device.type, enabled=False):
         emit, blank = simple_arcs(lm, am, following, termination_symbol % am.size(2), lm_only_scale, am_only_scale)
         starts = boundary.new_zeros(am.shape[:2])
         losses, emit_share, blank_share = lattice_loss(emit, blank, starts, boundary, rnnt_type, delay_penalty)
-    loss = _REDUCTIONS[reduction](losses)
+    loss = _REDUCTIONS[reduction](losses.masked_fill(is_bad, torch.nan))
     if not return_grad:
         return loss
     if rnnt_type == "regular":  # k2 has a column for emitting after the last frame, which no path does
@@ -68,23 +71,24 @@ def get_rnnt_prune_ranges(px_grad: Tensor, py_grad: Tensor, boundary: Tensor, s_
     """For each frame, the positions of the band: (B, T, R), consecutive in the last dimension.
 
     R is `s_range`, but no more than S + 1, and wider if an utterance could not otherwise reach its last symbol.
+    A `boundary` on a GPU is not read for that, and the batch's own S and T count instead.
     """
     _, states, frames = py_grad.shape
     is_regular = px_grad.size(2) == frames + 1
     if s_range < 1 + is_regular:
         raise ValueError(f"s_range is {s_range}, but no alignment fits a band narrower than {1 + is_regular}.")
-    last_s, last_t = boundary[:, 2:3], boundary[:, 3:4]
     if is_regular:
-        per_frame = torch.div(last_s + last_t - 1, last_t.clamp(min=1), rounding_mode="floor")
-        s_range = max(s_range, int(per_frame.max()) + 1)
+        ends = boundary[:, 2:].tolist() if is_on_host(boundary) else [(states - 1, frames)]
+        s_range = max(s_range, *(math.ceil(length / max(count, 1)) + 1 for length, count in ends))
     width = min(s_range, states)
+    last_s, last_t = boundary[:, 2:].to(py_grad.device, non_blocking=True).split(1, 1)
 
     # A band keeps the paths that leave the frame inside it, less those that entered it from below.
     leaving = py_grad.unfold(1, width, 1).sum(3)
     entering = torch.nn.functional.pad(px_grad[:, : states - width, :frames], (0, 0, 1, 0))
     low = (leaving - entering).argmax(1)
     t = torch.arange(frames, device=low.device)
-    low = torch.where(t < last_t - 1, low, (last_s - width + 1).clamp(min=0))
+    low = torch.where(t < last_t - 1, low, (last_s - (width - 1)).clamp(0, states - width))
 
     # The band starts at 0, never falls, and climbs no faster than a path inside it can.
     climb = (width - 1 if is_regular else 1) * t
@@ -120,13 +124,12 @@ def rnnt_loss_pruned(
             f"{tuple(ranges.shape)} and {tuple(symbols.shape)}."
         )
     _check_options(rnnt_type, reduction)
-    following = _checked_symbols(symbols, termination_symbol, classes=logits.size(3))
-    boundary = _checked_boundary(boundary, symbols, frames=logits.size(1))
+    following, boundary, is_bad = checked_indices(symbols, termination_symbol, boundary, scores=logits)
     with torch.autocast(logits.device.type, enabled=False):
         in_band = following.gather(1, ranges.flatten(1)).view_as(ranges)
         emit, blank = pruned_arcs(logits, in_band, termination_symbol % logits.size(3))
         losses, _, _ = lattice_loss(emit, blank, ranges[:, :, 0].long(), boundary, rnnt_type, delay_penalty)
-    return _REDUCTIONS[reduction](losses)
+    return _REDUCTIONS[reduction](losses.masked_fill(is_bad, torch.nan))
 
 
 def _least_from_here_on(values: Tensor) -> Tensor:
@@ -138,30 +141,3 @@ def _check_options(rnnt_type: str, reduction: str | None) -> None:
         raise ValueError(f"rnnt_type is {rnnt_type!r}; it must be 'regular', 'modified' or 'constrained'.")
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction is {reduction!r}; it must be 'none', 'mean' or 'sum'.")
-
-
-# The kernels index memory by these two without looking. On a GPU, one bad index would end the process.
-
-
-def _checked_symbols(symbols: Tensor, blank_id: int, classes: int) -> Tensor:
-    """The symbol that follows each of the S + 1 positions: blank, for the last."""
-    if not -classes <= blank_id < classes:
-        raise ValueError(f"termination_symbol is {blank_id}, but there are {classes} classes.")
-    following = torch.nn.functional.pad(symbols.long(), (0, 1), value=blank_id % classes)
-    least, greatest = torch.stack(following.aminmax()).tolist()
-    if least < 0 or greatest >= classes:
-        raise ValueError(f"symbols holds {least if least < 0 else greatest}, but the classes are 0 to {classes - 1}.")
-    return following
-
-
-def _checked_boundary(boundary: Tensor | None, symbols: Tensor, frames: int) -> Tensor:
-    batch, length = symbols.shape
-    if boundary is None:
-        return torch.tensor([[0, 0, length, frames]] * batch, device=symbols.device)
-    if boundary.shape != (batch, 4):
-        raise ValueError(f"boundary is {tuple(boundary.shape)}; it must be ({batch}, 4).")
-    for index, row in enumerate(boundary.tolist()):
-        first_s, first_t, last_s, last_t = row
-        if not (0 <= first_s <= last_s <= length and 0 <= first_t <= last_t <= frames):
-            raise ValueError(f"boundary[{index}] is {row}, which is not within {length} symbols and {frames} frames.")
-    return boundary.to(symbols.device, torch.int64)

@@ -30,15 +30,16 @@ class AsrModel(nn.Module):
         self, features: Tensor, lengths: Tensor, tokens: Sequence[Sequence[int]], backend: ModuleType | None
     ) -> dict[str, Tensor]:
         """Each loss, summed over the batch. `lengths` stays on the CPU, where the CTC loss wants it."""
-        device = features.device
         counts = torch.tensor([len(row) for row in tokens])
         width = max(int(counts.max()), 1)
-        padded = torch.tensor([[*row, *[BLANK_ID] * (width - len(row))] for row in tokens], device=device)
-        encoded, encoded_lengths = self.encoder(features, lengths.to(device))
+        padded = torch.tensor([[*row, *[BLANK_ID] * (width - len(row))] for row in tokens])
+        # A blocking copy would wait for all that the device has yet to do.
+        padded, frames, token_counts = (x.to(features.device, non_blocking=True) for x in (padded, lengths, counts))
+        encoded, encoded_lengths = self.encoder(features, frames)
         losses = {}
         if "transducer" in self.settings.heads:
             losses["simple_loss"], losses["pruned_loss"] = self.transducer(
-                encoded, encoded_lengths, padded, counts.to(device), backend
+                encoded, encoded_lengths, padded, token_counts, backend
             )
         if "ctc" in self.settings.heads:
             log_probs = self.ctc_log_probs(encoded).transpose(0, 1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from recipe_guard.models.depthwise import convolve_without_cudnn
 from recipe_guard.models.settings import Size
 
 _ROTARY_BASE = 10_000.0
@@ -73,15 +74,16 @@ class Convolution(nn.Module):
         super().__init__()
         self.norm = nn.LayerNorm(dim)
         self.expand = nn.Linear(dim, 2 * dim)
-        # Two-dimensional, because (B, T, dim) is that operation's fast channels-last layout.
+        # Two-dimensional, because (B, T, dim) is that operation's fast channels-last layout on a CPU.
         self.depthwise = nn.Conv2d(dim, dim, (1, kernel_size), padding=(0, kernel_size // 2), groups=dim)
         self.depthwise_norm = nn.LayerNorm(dim)
         self.out = nn.Linear(dim, dim)
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         x = functional.glu(self.expand(self.norm(x))) * real.unsqueeze(2)
-        x = self.depthwise(x.unsqueeze(1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(1)
-        return self.out(functional.silu(self.depthwise_norm(x)))
+        x = x.unsqueeze(1).permute(0, 3, 1, 2)
+        x = convolve_without_cudnn(x, self.depthwise) if x.is_cuda else self.depthwise(x)
+        return self.out(functional.silu(self.depthwise_norm(x.permute(0, 2, 3, 1).squeeze(1))))
 
 
 class Block(nn.Module):

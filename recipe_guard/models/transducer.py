@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recipe_guard.common.feasibility import BLANK_ID
+from recipe_guard.losses import builtin
 
 _INITIAL_ODDS_OF_BLANK = 7
 _PRUNE_RANGE = 5
@@ -58,7 +59,7 @@ class Transducer(nn.Module):
 
         # No smoothing. It keeps `lm` from learning to hold back the token just emitted; on a small corpus the
         # simple joiner then finds no alignments, and the band misleads the real one.
-        lm, am = self.simple_lm(decoded).float(), self.simple_am(encoded).float()
+        lm, am = _readable(self.simple_lm(decoded), backend), _readable(self.simple_am(encoded), backend)
         with torch.autocast(encoded.device.type, enabled=False):
             simple, shares = backend.rnnt_loss_smoothed(
                 lm=lm, am=am, lm_only_scale=0.0, am_only_scale=0.0, return_grad=True, **common
@@ -67,6 +68,11 @@ class Transducer(nn.Module):
         pruned_inputs = backend.do_rnnt_pruning(
             self.encoder_projection(encoded), self.decoder_projection(decoded), ranges
         )
-        logits = self.joiner(*pruned_inputs).float()
+        logits = _readable(self.joiner(*pruned_inputs), backend)
         with torch.autocast(encoded.device.type, enabled=False):
             return simple, backend.rnnt_loss_pruned(logits=logits, ranges=ranges, **common)
+
+
+def _readable(scores: Tensor, backend: ModuleType) -> Tensor:
+    """k2 needs a copy in float32. The built-in loss widens half precision as it reads."""
+    return scores if backend is builtin else scores.float()

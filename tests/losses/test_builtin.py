@@ -4,7 +4,7 @@ import itertools
 import pytest
 import torch
 
-from recipe_guard.losses import builtin
+from recipe_guard.losses import builtin, indices
 
 TYPES = ["regular", "modified", "constrained"]
 
@@ -201,3 +201,50 @@ def test_pruning_sums_bf16_gradients_in_float32():
     ranges = torch.arange(2).expand(1, 1000, 2)
     builtin.do_rnnt_pruning(torch.ones(1, 1000, 4), lm, ranges)[1].sum().backward()
     assert lm.grad.unique().tolist() == [1000]  # a running sum in bf16 stops at 256
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request, monkeypatch):
+    """A GPU, or a CPU that is treated as one."""
+    if request.param == "cpu":
+        for module in (builtin, indices):
+            monkeypatch.setattr(module, "is_on_host", lambda _: False)
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("symbols", "boundary"),
+    [
+        ([1, 5], [0, 0, 2, 4]),
+        ([-1, 2], [0, 0, 2, 4]),
+        ([1, 2], [0, 0, 9, 4]),
+        ([1, 2], [0, 0, 2, 5]),
+        ([1, 2], [0, 0, 2, -1]),
+        ([1, 2], [2, 0, 1, 4]),
+    ],
+)
+def test_on_a_gpu_a_bad_index_costs_its_utterance_a_finite_loss(gpu, symbols, boundary):
+    symbols, boundary = torch.tensor([[1, 2], symbols], device=gpu), torch.tensor([[0, 0, 2, 4], boundary], device=gpu)
+    lm, am = torch.zeros(2, 3, 5, device=gpu), torch.zeros(2, 4, 5, device=gpu)
+    common = {"symbols": symbols, "termination_symbol": 0, "boundary": boundary, "reduction": "none"}
+    simple, shares = builtin.rnnt_loss_smoothed(lm, am, return_grad=True, **common)
+    ranges = builtin.get_rnnt_prune_ranges(*shares, boundary, 2)
+    pruned = builtin.rnnt_loss_pruned(sum(builtin.do_rnnt_pruning(am, lm, ranges)), ranges=ranges, **common)
+    assert simple.isfinite().tolist() == pruned.isfinite().tolist() == [True, False]
+
+
+def test_on_a_gpu_nothing_is_read_back(gpu, monkeypatch):
+    case = [x.to(gpu) for x in ragged_case(3)]
+    expected = whole_loss(*case)  # the kernels' own check does read
+    with monkeypatch.context() as patch:
+        for name in ("tolist", "item", "cpu", "__int__", "__float__", "__bool__"):
+            patch.setattr(torch.Tensor, name, None)
+        if gpu == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            loss = whole_loss(*case)
+        finally:
+            if gpu == "cuda":
+                torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+    assert_near(loss, expected)
