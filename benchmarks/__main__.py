@@ -2,7 +2,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import ctc, guards, intake, loss, manifests, report, shar, suspects
+from benchmarks import ctc, gpu, guards, intake, loss, manifests, report, shar, suspects
 
 BENCHMARKS = {
     "intake": intake.beside_lhotse,
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "ranks": guards.lost_overlap,
     "ctc": ctc.large_vocabularies,
     "loss": loss.beside_k2,
+    "gpu": gpu.zipformer,
     "shar": shar.streaming,
     "report": report.million_utterances,
     "suspects": suspects.swapped_transcripts,

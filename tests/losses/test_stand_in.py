@@ -170,7 +170,7 @@ def test_installing_twice_changes_nothing(k2):
     ],
 )
 def test_any_other_name_says_how_to_install_k2(k2, statement):
-    with pytest.raises((RecipeError, ImportError), match=r"k2\..* needs the real k2.*--k2-wheel"):
+    with pytest.raises((RecipeError, ImportError), match=r"k2\..* needs the real k2.*k2 wheel"):
         exec(statement, {"k2": k2})
 
 

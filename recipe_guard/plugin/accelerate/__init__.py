@@ -1,8 +1,115 @@
-"""Replacing a recipe's costly parts with ones that compute the same thing."""
+"""`--accelerate`: replacing the costly parts of a recipe with ones that compute the same, within rounding.
 
+A name only says where to look. A part is recognised if it takes the same arguments as our replacement and gives the
+same results in a trial on the CPU. The trial is repeated at the first use of each device and precision.
+"""
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from recipe_guard.plugin.accelerate import balancer, bias_norm, memory, scaled_adam, small_functions, whiten
+from recipe_guard.plugin.accelerate.convolutions import replace_depthwise_convolutions
 from recipe_guard.plugin.script.checklist import Checklist
-from recipe_guard.plugin.script.patching import Script
+from recipe_guard.plugin.script.patching import Arguments, Script
+from recipe_guard.runtime.replacement import Function, Replacement, Trial
+
+# By the recipe's name for each: a function, or an autograd Function.
+_SUBSTITUTES: dict[str, tuple[Any, Trial]] = {
+    "BalancerFunction": (balancer.BalancerGradient, balancer.trial),
+    "WhiteningPenaltyFunction": (whiten.WhitenGradient, whiten.trial),
+    "BiasNormFunction": (bias_norm.BiasNormalization, bias_norm.trial),
+    "LimitParamValue": (small_functions.GradientTowardsRange, small_functions.range_trial),
+    "SoftmaxFunction": (small_functions.softmax, small_functions.softmax_trial),
+    "_no_op": (small_functions.identity, small_functions.identity_trial),
+}
+_CPU = torch.device("cpu")
 
 
 def accelerate(script: Script, checklist: Checklist) -> None:
-    checklist.add("acceleration", False, "no part of the script was recognised")
+    for name, (substitute, trial) in _SUBSTITUTES.items():
+        for part in _defined_as(name, script):
+            _report(checklist, part, _replace_function(script, part, substitute, trial))
+    for part in _defined_as("ScaledAdam", script):
+        _report(checklist, part, _replace_optimizer_step(part))
+    _replace_convolutions_of_each_model(script)
+    if torch.cuda.is_available():
+        _replace_memory_allocated()
+    memory.raise_swallowed_ooms(script)
+
+
+def _defined_as(name: str, script: Script) -> Iterator[Any]:
+    for module in list(sys.modules.values()):
+        members = getattr(module, "__dict__", {})
+        part, file = members.get(name), members.get("__file__")
+        if callable(part) and file and part.__module__ == module.__name__ and script.owns(file):
+            yield part
+
+
+def _report(checklist: Checklist, part: Any, problem: str) -> None:
+    checklist.add(f"a faster {part.__module__}.{part.__name__}", not problem, f"it is not the one we know: {problem}")
+
+
+def _replace_function(script: Script, part: Any, substitute: Any, trial: Trial) -> str:
+    """Returns why not, if it did not."""
+    if _argument_count(part) != _argument_count(substitute):
+        return "it takes other arguments"
+    original, faster = (getattr(each, "apply", each) for each in (part, substitute))
+    replacement = Replacement(part.__name__, original, faster, trial)
+    if problem := replacement.disagreement(_CPU, torch.float32):
+        return problem
+    if original is part:
+        script.replace(part, replacement)
+    else:
+        part.apply = replacement
+    return ""
+
+
+def _argument_count(function: Any) -> int:
+    if hasattr(function, "forward"):
+        return len(inspect.signature(function.forward).parameters) - 1  # all but the context
+    return len(inspect.signature(function).parameters)
+
+
+def _replace_optimizer_step(optimizer_class: Any) -> str:
+    stock_step = optimizer_class.step
+    faster = functools.partial(scaled_adam.step_at_once, stock_step)
+    trial = functools.partial(scaled_adam.trial, optimizer_class)
+    replacement = Replacement(optimizer_class.__name__, stock_step, faster, trial)
+    if problem := replacement.disagreement(_CPU, torch.float32):
+        return problem
+
+    def step(self: Optimizer, closure: Function | None = None) -> Any:
+        if type(self) is not optimizer_class:  # a subclass may change what the stock step calls
+            return stock_step(self, closure)
+        return replacement.chosen_for(self.param_groups[0]["params"][0])(self, closure)
+
+    optimizer_class.step = step
+    return ""
+
+
+def _replace_convolutions_of_each_model(script: Script) -> None:
+    seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def before_the_loss(compute_loss: Callable[..., Any], arguments: Arguments) -> Any:
+        if isinstance(model := arguments.get("model"), nn.Module) and model not in seen:
+            seen.add(model)
+            replace_depthwise_convolutions(model)
+        return compute_loss(**arguments)
+
+    script.around("compute_loss", before_the_loss)
+
+
+def _replace_memory_allocated() -> None:
+    stock = torch.cuda.memory_allocated
+    replacement = Replacement("torch.cuda.memory_allocated", stock, memory.memory_allocated, memory.allocated_trial)
+    # Chosen at the first call: before that, CUDA may not have started, and both would answer 0.
+    chosen = functools.cache(lambda: replacement.chosen_for(torch.empty(0)))
+    torch.cuda.memory_allocated = lambda device=None: chosen()(device)
