@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Prepares data for training: manifests, features, a tokenizer and limits. With no data named, the demo's.
 #
-#   ./prepare.sh --train SRC [--dev SRC] [--test SRC]...   SRC: a Kaldi data directory, lhotse cuts or Shar
+#   ./prepare.sh --train SRC [--dev SRC] [--test SRC]...   SRC: a corpus in any form of docs/sources.md
 #   ./prepare.sh --recipe demo|an4|librispeech [--corpus-dir DIR]
 #
 # Stages: -1 get the corpus, 0 import, 1 fbank, 2 BPE, 3 limits, 4 Shar. One whose inputs are unchanged is skipped.

@@ -2,16 +2,19 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import ctc, gpu, guards, intake, loss, manifests, report, shar, suspects
+from benchmarks import ctc, gpu, guards, intake, loss, manifests, report, scoring, shar, sources, suspects
 
 BENCHMARKS = {
     "intake": intake.beside_lhotse,
     "long-recording": intake.long_recording,
+    "nemo": sources.nemo_beside_kaldi,
+    "parquet": sources.parquet_memory,
     "check": manifests.check,
     "worst-batches": manifests.worst_batches,
     "guards": guards.overhead,
     "ranks": guards.lost_overlap,
     "ctc": ctc.large_vocabularies,
+    "scoring": scoring.long_and_many,
     "loss": loss.beside_k2,
     "gpu": gpu.zipformer,
     "shar": shar.streaming,

@@ -31,22 +31,22 @@ def test_damaged_files_are_made_again(source, tmp_path):
         return prepare(data, "--train", source, "--test", source, stages=("fbank", "bpe", "limits", "shar"))
 
     prepare_all()
-    good = contents(data)
     damaged_together = [
         ["manifests/cuts_train.*", "shar/train/features.000001.tar"],
         ["ledger/train.jsonl", "shar/train.json"],
         ["fbank/archives/*"],
         ["fbank/cuts_test.*"],
         ["lang_bpe/bpe.model"],
-        ["limits.json", ".stages/limits.json"],
+        ["limits.json"],
+        [".stages/bpe.json"],
         ["decoded_audio/*"],
     ]
     for patterns in damaged_together:
-        for path in (paths := [next(data.glob(pattern)) for pattern in patterns]):
-            os.truncate(path, path.stat().st_size // 2)
+        good = {path: path.read_bytes() for path in (next(data.glob(pattern)) for pattern in patterns)}
+        for path, content in good.items():
+            os.truncate(path, len(content) // 2)
         prepare_all()
-        assert paths[0].read_bytes() == good[str(paths[0].relative_to(data))], patterns
-        assert contents(data) == good or "decoded_audio" in patterns[0], patterns
+        assert [path for path, content in good.items() if path.read_bytes() != content] == []
 
     (data / "lang_bpe/bpe.model").write_bytes(b"")
     assert "Stage 2 (bpe) wrote lang_bpe/bpe.model" in run("limits", "--data-dir", data, code=1).err

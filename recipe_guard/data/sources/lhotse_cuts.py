@@ -37,7 +37,7 @@ def one_for_each_id(utterances: Iterable[Utterance]) -> list[Utterance]:
         first = by_id.setdefault(utterance.id, utterance)
         if (first.text, first.place) == (utterance.text, utterance.place):
             # lhotse puts a supervision in every cut that it overlaps. Take the copy that is whole.
-            by_id[utterance.id] = max(first, utterance, key=lambda copy: (not copy.is_rejected, copy.seconds))
+            by_id[utterance.id] = max(first, utterance, key=_merit)
         else:
             for one, other in ((first, utterance), (utterance, first)):
                 one.judge(rejected("repeated_id", f"shares its id with {other.source}. Rename or remove one."))
@@ -45,6 +45,11 @@ def one_for_each_id(utterances: Iterable[Utterance]) -> list[Utterance]:
                 utterance.id += f"@{utterance.source.rpartition(':')[2]}"  # so that it is counted too
             by_id[utterance.id] = utterance
     return list(by_id.values())
+
+
+def _merit(copy: Utterance) -> tuple[bool, float, bool]:
+    was_widened = copy.verdict is not None and copy.verdict.code == "cut_widened"
+    return not copy.is_rejected, round(copy.seconds, 6), not was_widened
 
 
 def adopt_cut(utterance: Utterance, roots: Sequence[Path], allow_pipes: bool) -> None:

@@ -29,7 +29,7 @@ from recipe_guard.data.stages.last_good import restored_on_failure
 from recipe_guard.data.stages.measuring import Outcome, measure, report_mixing
 from recipe_guard.data.stages.ownership import claim, refuse_as_inputs, refuse_theirs
 from recipe_guard.data.stages.stage import Stage, Tolerance
-from recipe_guard.data.text.normalize import normalize
+from recipe_guard.data.text.normalize import is_turkish, normalize
 from recipe_guard.runtime.processes import Workers
 
 log = logging.getLogger(__name__)
@@ -37,13 +37,16 @@ log = logging.getLogger(__name__)
 _FEWEST_TO_HOLD_OUT_FROM = 50
 _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 1000
+_AROUND_A_SPLIT_NAME = re.compile(
+    r"^.*cuts_|^.*supervisions_|\.(jsonl?(\.gz)?|tsv|csv|stm|srt|vtt)$|(-\d+-of-\d+.*)?\.parquet$"
+)
 
 
 def name_splits(train: Path, dev: Path | None, tests: Sequence[Path]) -> dict[str, Path]:
     """The first test set is `test`; further ones are named after their folders or files."""
     sources = {"train": train} | ({"dev": dev} if dev else {})
     for number, source in enumerate(tests):
-        stem = re.sub(r"^.*cuts_|\.jsonl?(\.gz)?$", "", source.name) if source.is_file() else source.resolve().name
+        stem = _AROUND_A_SPLIT_NAME.sub("", source.name) if source.is_file() else source.resolve().name
         name = base = re.sub(r"[^\w.-]", "_", stem).lstrip(".") if number else "test"
         copy = 1
         while not name or name in sources or name in FILTERED_SPLITS:
@@ -57,7 +60,7 @@ def run_import(
     data: DataDir, sources: dict[str, Path], options: ImportOptions, workers: Workers, tolerance: Tolerance
 ) -> None:
     _claim_outputs(data, sources)
-    splits = {split: _read(source, split, options) for split, source in sources.items()}
+    splits = {split: _read(source, split, options, data) for split, source in sources.items()}
     everything = [utterance for utterances in splits.values() for utterance in utterances]
     outcomes = measure(data, everything, options, workers)
     if "dev" not in splits:
@@ -103,18 +106,19 @@ def _claim_outputs(data: DataDir, sources: dict[str, Path]) -> None:
     claim(data, [*by_split, data.splits_file, data.decoded_audio, data.failed_ledgers])
 
 
-def _read(source: Path, split: str, options: ImportOptions) -> list[Utterance]:
-    utterances = read_source(source, options)
+def _read(source: Path, split: str, options: ImportOptions, data: DataDir) -> list[Utterance]:
+    utterances = read_source(source, options, unpack_to=data.decoded_audio.resolve())
     roots = search_roots(source if source.is_dir() else source.parent, options.audio_root)
     use_audio = partial(adopt_cut, roots=roots, allow_pipes=options.audio.allow_pipes)
     drop_other_features(source, utterances, options.audio, use_audio)
+    turkish = bool(options.normalize_case) and is_turkish(utterance.text for utterance in utterances)
     for utterance in utterances:
         if utterance.cut and options.channel is not None:
             utterance.judge(choose_channel(utterance.cut, options.channel))
         elif utterance.channel is None:
             utterance.channel = options.channel
         if options.normalize_case:
-            utterance.text = normalize(utterance.text, options.normalize_case)
+            utterance.text = normalize(utterance.text, options.normalize_case, turkish)
         utterance.text = unicodedata.normalize("NFC", utterance.text)  # or a model would learn two spellings
         if not utterance.text and split in FILTERED_SPLITS and not options.allow_empty_text:
             detail = "has an empty transcript. Write one, or pass --allow-empty-text true."
