@@ -54,8 +54,11 @@ def align(
 
 
 def align_words(ref: Sequence[str], hyp: Sequence[str], metric: str) -> Pairs:
-    split = split_units if metric == "cer" else str.split
-    return _align_units(split(_composed(ref)), split(_composed(hyp)))
+    return _align_units(units_of(ref, metric), units_of(hyp, metric))
+
+
+def units_of(words: Sequence[str], metric: str) -> list[str]:
+    return split_units(_composed(words)) if metric == "cer" else _composed(words).split()
 
 
 def character_errors(ref: Sequence[str], hyp: Sequence[str]) -> tuple[int, int]:

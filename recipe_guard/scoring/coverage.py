@@ -54,7 +54,9 @@ class Coverage:
         self.texts.setdefault(name, "")
         self.why_missing.setdefault(name, reason)
 
-    def score(self, hypotheses: Mapping[str, str], folder: Path | None, how: Json) -> Json:
+    def score(
+        self, hypotheses: Mapping[str, str], folder: Path | None, how: Json, hotwords: Sequence[str] = ()
+    ) -> Json:
         """Write the results, with `how` they were decoded. What has no hypothesis counts as deleted."""
         found = {name: hypotheses[name] for name in self.texts if name in hypotheses and name not in self.why_missing}
         for name in sorted(self.texts.keys() - found.keys()):
@@ -63,7 +65,8 @@ class Coverage:
             log.warning(f"{self.name}: {name} was not decoded: {reason}")
         scored = error_rates.align(self.texts, found, self.speakers)
         audio_seconds = round(sum(self.seconds.get(name, 0.0) for name in found), 2)
-        result = error_rates.score(scored) | {"why_missing": self.why_missing, "audio_seconds": audio_seconds} | how
+        result = error_rates.score(scored, hotwords)
+        result |= {"why_missing": self.why_missing, "audio_seconds": audio_seconds} | how
         if self.prepared_as:
             result["references"] = self.prepared_as
         if folder:

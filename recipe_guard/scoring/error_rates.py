@@ -13,6 +13,7 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import Json
 from recipe_guard.data.text.kaldi_table import Entry, has_undecoded_bytes, read_entries
 from recipe_guard.scoring.alignment import NO_WORD, Pairs, Scored, align, align_words, character_errors
+from recipe_guard.scoring.hotword_errors import HotwordSplitter
 
 __all__ = ["ErrorRate", "align", "headline", "read_transcripts", "score"]
 
@@ -47,8 +48,17 @@ class ErrorRate:
 
     @classmethod
     def of(cls, result: Json, speaker: str | None = None) -> "ErrorRate":
+        return cls._read(result if speaker is None else result["speakers"][speaker], result)
+
+    @classmethod
+    def by_hotwords(cls, result: Json) -> dict[str, "ErrorRate"]:
+        """On "hotwords" and on "the rest". Empty if the score was given none."""
+        keys = {"hotwords": "on_hotwords", "the rest": "on_the_rest"} if "hotwords" in result else {}
+        return {part: cls._read(result["hotwords"][key], result) for part, key in keys.items()}
+
+    @classmethod
+    def _read(cls, own: Json, result: Json) -> "ErrorRate":
         metric = result.get("metric", "wer")
-        own = result if speaker is None else result["speakers"][speaker]
         return cls(metric, own[metric], Counts(*(own[key] for key in _COUNT_KEYS[metric])), own.get(f"{metric}_ci95"))
 
     @classmethod
@@ -63,9 +73,13 @@ class ErrorRate:
     def unit(self) -> str:
         return "character" if self.metric == "cer" else "word"
 
+    def __str__(self) -> str:
+        percent = f"{self.percent:.2f} " if self.counts.ref_units else ""
+        return f"{percent}[ {self.counts.errors} / {self.counts.ref_units} ]"
 
-def score(scored: list[Scored]) -> Json:
-    """The content of score.json."""
+
+def score(scored: list[Scored], hotwords: Sequence[str] = ()) -> Json:
+    """The content of score.json. `hotwords` are words or phrases, written as the references write them."""
     metric = scored[0].metric if scored else "wer"
     counts = {metric: [_count(utterance.alignment) for utterance in scored]}
     if metric == "cer":
@@ -76,6 +90,8 @@ def score(scored: list[Scored]) -> Json:
         result[f"{name}_ci95"] = _interval(each, result[name])
     if metric == "wer":
         result |= _letter_by_letter(scored)
+    if hotwords:
+        result["hotwords"] = _on_hotwords_and_the_rest(scored, hotwords, metric)
     missing = [utterance.id for utterance in scored if utterance.is_missing]
     coverage = {"expected": len(scored), "decoded": len(scored) - len(missing), "missing": missing}
     return result | coverage | {"speakers": _by_speaker(scored, counts)}
@@ -97,6 +113,16 @@ def _letter_by_letter(scored: list[Scored]) -> Json:
     each = [character_errors(utterance.ref, utterance.hyp) for utterance in scored]
     total = sum(length for _, length in each)
     return {"cer": _percent(sum(errors for errors, _ in each), total), "ref_characters": total}
+
+
+def _on_hotwords_and_the_rest(scored: list[Scored], phrases: Sequence[str], metric: str) -> Json:
+    splitter = HotwordSplitter(phrases, metric)
+    parts = [splitter.split(utterance.alignment) for utterance in scored]
+    return {
+        "on_hotwords": _totals(metric, [_count(hotwords) for hotwords, _ in parts]),
+        "on_the_rest": _totals(metric, [_count(rest) for _, rest in parts]),
+        "phrases": list(phrases),
+    }
 
 
 def _by_speaker(scored: list[Scored], counts: dict[str, list[Counts]]) -> Json:
@@ -134,9 +160,10 @@ def headline(result: Json) -> str:
     counts = rate.counts
     interval = " (95%: {:.2f} to {:.2f})".format(*rate.interval) if rate.interval else ""
     cer_too = f", %CER {result['cer']:.2f}" if rate.metric == "wer" else ""
+    parts = "".join(f", on {part} {own}" for part, own in ErrorRate.by_hotwords(result).items())
     line = (
         f"%{rate.name} {rate.percent:.2f} [ {counts.errors} / {counts.ref_units}, {counts.insertions} ins, "
-        f"{counts.deletions} del, {counts.substitutions} sub ]{interval}{cer_too}, "
+        f"{counts.deletions} del, {counts.substitutions} sub ]{interval}{cer_too}{parts}, "
         f"scored {result['decoded']} of {result['expected']} utterances"
     )
     return f"{line}; MISSING, and counted as deletions: {some(result['missing'])}" if result["missing"] else line
