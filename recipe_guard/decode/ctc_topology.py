@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,6 @@ from recipe_guard.common.feasibility import BLANK_ID
 MOST_TOKENS_FOR_AUTO_STANDARD = 500
 MOST_TOKENS_FOR_STANDARD = 2000
 _BEAMS = (8.0, 32.0, 1000.0)
-
-
-def collapse(labels: Iterable[int]) -> list[int]:
-    """Frame labels to tokens: merge repeats, then drop blanks."""
-    return [label for label, _ in itertools.groupby(labels) if label != BLANK_ID]
 
 
 def choose_topology(requested: str, vocab_size: int) -> tuple[bool, str]:

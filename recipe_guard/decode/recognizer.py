@@ -17,8 +17,10 @@ from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.feasibility import SHORTEST_INPUT_FRAMES, SUBSAMPLING
 from recipe_guard.common.features import FRAME_SECONDS
 from recipe_guard.common.files import numbered
-from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, Topology, choose_topology, collapse
+from recipe_guard.decode.ctc_search import collapse_to_path, log_probs_of
+from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, Topology, choose_topology
 from recipe_guard.decode.options import DEFAULT_METHODS, METHODS, SearchOptions
+from recipe_guard.decode.token_path import TokenPath
 from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
 from recipe_guard.losses.backend import import_k2
 from recipe_guard.models import checkpoints
@@ -37,6 +39,7 @@ _MOST_AVERAGED = 10
 @dataclass(frozen=True)
 class Hypothesis:
     text: str
+    path: TokenPath
     retries: int = 0  # with a wider beam, after an empty lattice
 
 
@@ -81,7 +84,7 @@ class Recognizer:
         batch = (self.model.transducer, pad_sequence(encoded, True), torch.tensor([len(x) for x in encoded]))
         is_greedy = method == "greedy_search"
         found = greedy_search(*batch) if is_greedy else modified_beam_search(*batch, self.options.beam_size)
-        return [Hypothesis(self.tokenizer.decode(tokens)) for tokens in found]
+        return [Hypothesis(self.tokenizer.decode(path.tokens), path) for path in found]
 
     def _encode(self, features: Sequence[Tensor]) -> list[Tensor]:
         """Attention is quadratic, so long utterances go through in chunks whose middles are joined."""
@@ -108,14 +111,17 @@ class Recognizer:
 
     def _search_ctc(self, encoded: Tensor, method: str) -> Hypothesis:
         # A topology allows every sequence of labels, so the best path of the whole is those of its parts.
-        labels, retries = [], 0
+        labels, scores, retries = [], [], 0
         for log_probs in map(self.model.ctc_log_probs, encoded.split(_CTC_FRAMES_AT_A_TIME)):
             if method == "ctc-greedy-search":
-                labels += log_probs.argmax(1).tolist()
+                part = log_probs.argmax(1).tolist()
             else:
-                path = self._topology.best_path(log_probs)
-                labels, retries = labels + path.labels, retries + path.retries
-        return Hypothesis(self.tokenizer.decode(collapse(labels)), retries)
+                best = self._topology.best_path(log_probs)
+                part, retries = best.labels, retries + best.retries
+            labels += part
+            scores += log_probs_of(part, log_probs)
+        path = collapse_to_path(labels, scores)
+        return Hypothesis(self.tokenizer.decode(path.tokens), path, retries)
 
     @cached_property
     def _topology(self) -> Topology:

@@ -150,4 +150,7 @@ class SplitDecoder:
         features = [load_features(deserialize_cut(self._table.cut(self._rows[name]))) for name in names]
         found = self._recognizer.recognize(features, self._method)
         seconds = (time.perf_counter() - began) / len(names)
-        return {name: vars(hypothesis) | {"seconds": seconds} for name, hypothesis in zip(names, found, strict=True)}
+        return {
+            name: {"text": each.text, "retries": each.retries, "seconds": seconds}
+            for name, each in zip(names, found, strict=True)
+        }

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.feasibility import usual_output_frames
-from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, choose_topology, collapse
+from recipe_guard.decode.ctc_search import collapse_to_path
+from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, choose_topology
 from recipe_guard.decode.recognizer import plan_chunks
+from recipe_guard.decode.token_path import TokenPath
 from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
 from recipe_guard.models.transducer import Transducer
 
@@ -38,11 +40,12 @@ def test_the_modified_topology_finds_the_standard_ones_path(library, runs, seed,
     best, second = log_probs.topk(2).values.T
     assert [standard.score, modified.score] == pytest.approx([float(best.sum())] * 2, abs=1e-4)
     if (best - second > 1e-4).all():
-        assert collapse(modified.labels) == collapse(standard.labels) == collapse(log_probs.argmax(1).tolist())
+        assert modified.labels == standard.labels == log_probs.argmax(1).tolist()
 
 
 def test_a_held_token_is_one_and_a_doubled_token_is_two():
-    assert collapse([0, 3, 3, 3, 0, 3, 2, 2]) == [3, 3, 2]
+    path = collapse_to_path([0, 3, 3, 3, 0, 3, 2, 2], [0, -3, -1, -2, 0, -4, -6, -5])
+    assert path == TokenPath(tokens=[3, 3, 2], frames=[1, 5, 6], log_probs=[-1, -4, -5])
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -78,15 +81,20 @@ def random_head(seed, vocab_size):
     return head
 
 
+def timed(paths):
+    return [list(zip(path.tokens, path.frames, strict=True)) for path in paths]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_beam_of_one_is_greedy_and_neither_depends_on_the_batch(seed):
     head, encoded, lengths = random_head(seed, 6), torch.randn(4, 30, 8), torch.tensor([30, 1, 17, 9])
-    greedy = greedy_search(head, encoded, lengths)
+    greedy = timed(greedy_search(head, encoded, lengths))
     assert any(greedy)
-    assert modified_beam_search(head, encoded, lengths, 1) == greedy
+    assert timed(modified_beam_search(head, encoded, lengths, 1)) == greedy
     alone = [(encoded[row : row + 1, :length], length[None]) for row, length in enumerate(lengths)]
-    assert [greedy_search(head, *one)[0] for one in alone] == greedy
-    assert [modified_beam_search(head, *one, 4)[0] for one in alone] == modified_beam_search(head, encoded, lengths, 4)
+    assert timed(greedy_search(head, *one)[0] for one in alone) == greedy
+    together = timed(modified_beam_search(head, encoded, lengths, 4))
+    assert timed(modified_beam_search(head, *one, 4)[0] for one in alone) == together
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -99,7 +107,7 @@ def test_a_wide_beam_finds_the_likeliest_transcript(seed):
             probability *= float(head.joiner(frame, decoded).softmax(0)[token])
             tokens += (token,) * (token > 0)
         totals[tokens[2:]] = totals.get(tokens[2:], 0) + probability
-    assert modified_beam_search(head, encoded, torch.tensor([4]), 100) == [list(max(totals, key=totals.get))]
+    assert modified_beam_search(head, encoded, torch.tensor([4]), 100)[0].tokens == list(max(totals, key=totals.get))
 
 
 @given(st.integers(9, 20000), st.integers(800, 3000))

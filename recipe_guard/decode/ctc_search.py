@@ -1,0 +1,20 @@
+"""From a CTC head's label at each frame to tokens."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from recipe_guard.decode.token_path import TokenPath
+
+
+def log_probs_of(labels: Sequence[int], log_probs: Tensor) -> list[float]:
+    """Of each frame's label. `log_probs` is (T, vocabulary)."""
+    return log_probs.gather(1, torch.tensor(labels, device=log_probs.device).unsqueeze(1)).flatten().tolist()
+
+
+def collapse_to_path(labels: Sequence[int], log_probs: Sequence[float]) -> TokenPath:
+    """A token that is held has the first of its frames, and the best of their log probabilities."""
+    runs = (list(frames) for _, frames in itertools.groupby(range(len(labels)), labels.__getitem__))
+    return TokenPath.of_emissions((labels[run[0]], run[0], max(log_probs[run[0] : run[-1] + 1])) for run in runs)
