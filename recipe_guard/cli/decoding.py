@@ -79,16 +79,17 @@ def transcribe(
     averaging: Averaging, search: SearchOptions, audio: tuple[Path, ...], exp_dir: Path, decoding_method: str | None
 ) -> None:
     """Print each audio file's name and, after a tab, its text."""
-    from recipe_guard.decode.recognizer import Recognizer
+    from recipe_guard.decode.decoder import Decoder
     from recipe_guard.decode.transcribe import transcribe_file
+    from recipe_guard.deploy.loading import load_model
 
-    recognizer = Recognizer(exp_dir, exp_dir / "bpe.model", averaging.epoch, averaging.avg, search)
-    method = recognizer.methods([decoding_method] if decoding_method else [])[0]
-    recognizer.move_to_device()
+    decoder = Decoder(load_model(exp_dir, averaging), search)
+    method = decoder.methods([decoding_method] if decoding_method else [])[0]
+    decoder.model.move_to_device()
     failures = 0
     for path in audio:
         try:
-            click.echo(f"{path}\t{transcribe_file(recognizer, method, path)}")
+            click.echo(f"{path}\t{transcribe_file(decoder, method, path)}")
         except RecipeError as error:
             log.error(error)
             failures += 1

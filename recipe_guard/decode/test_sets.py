@@ -20,8 +20,9 @@ from recipe_guard.common.journal import Journal
 from recipe_guard.common.options import Folders
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
+from recipe_guard.decode.decoder import Decoder
 from recipe_guard.decode.options import Averaging, SearchOptions
-from recipe_guard.decode.recognizer import Recognizer
+from recipe_guard.decode.trained_conformer import TrainedConformer
 from recipe_guard.loading.buckets import longest_first
 from recipe_guard.loading.loader import load_features
 from recipe_guard.runtime.failures import describe
@@ -51,15 +52,15 @@ def decode_test_sets(
     threads = max(1, torch.get_num_threads() // world_size)
     torch.set_num_threads(1)  # OpenMP's threads do not survive the fork of a worker
     splits, complaints = choose_splits(data, splits), []
-    recognizer = Recognizer(exp_dir, bpe_model or data.prepared(data.bpe_model), averaging.epoch, averaging.avg, search)
+    decoder = Decoder(TrainedConformer.load(exp_dir, averaging, bpe_model or data.prepared(data.bpe_model)), search)
     # Over gloo, since the GPUs belong to the workers.
     with process_group("gloo", _LONGEST_WAIT_FOR_A_RANK), writing_to(exp_dir / "decode", exp_dir, "decode") as ranks:
-        log.info(f"Averaging {', '.join(path.name for path in recognizer.checkpoints)}.")
-        for method, split in itertools.product(recognizer.methods(decoding_method), splits):
-            decoder = SplitDecoder(recognizer, method, data, split, exp_dir)
-            if result := decoder.run(ranks, world_size, threads):
+        log.info(f"Averaging {', '.join(path.name for path in decoder.model.checkpoints)}.")
+        for method, split in itertools.product(decoder.methods(decoding_method), splits):
+            of_split = SplitDecoder(decoder, method, data, split, exp_dir)
+            if result := of_split.run(ranks, world_size, threads):
                 click.echo(f"{split}, {method}: {headline(result)}")
-                complaints += decoder.coverage.complaints((), result, allow_missing)
+                complaints += of_split.coverage.complaints((), result, allow_missing)
     if complaints:
         raise RecipeError(" ".join(dict.fromkeys(complaints)))
 
@@ -71,8 +72,8 @@ def _merged(ranks: Ranks, own: dict[str, Any]) -> dict[str, Any]:
 class SplitDecoder:
     """One split under one search. Under torchrun, each rank decodes a share and rank 0 scores them all."""
 
-    def __init__(self, recognizer: Recognizer, method: str, data: DataDir, split: str, exp_dir: Path) -> None:
-        self._recognizer, self._method, self._split = recognizer, method, split
+    def __init__(self, decoder: Decoder, method: str, data: DataDir, split: str, exp_dir: Path) -> None:
+        self._decoder, self._method, self._split = decoder, method, split
         self._folder = exp_dir / "decode" / split / method
         self.coverage = coverage = Coverage.of_prepared(data, split)
         self._table = CutTable.read(data.prepared(data.cuts(split)))
@@ -93,7 +94,7 @@ class SplitDecoder:
             log.warning(f"{plural(len(retried), 'utterance')} had an empty lattice, and needed a wider beam.")
         how = {
             "wider_beam": retried,
-            "checkpoints": [path.name for path in self._recognizer.checkpoints],
+            "checkpoints": [path.name for path in self._decoder.model.checkpoints],
             "decode_seconds": round(sum(found["seconds"] for found in decoded.values()), 3),
         }
         result = self.coverage.score({name: found["text"] for name, found in decoded.items()}, self._folder, how)
@@ -106,9 +107,9 @@ class SplitDecoder:
         self, journal: Journal, ranks: Ranks, world_size: int, threads: int
     ) -> tuple[dict[str, Json], dict[str, str]]:
         """The results and the failures of all ranks."""
-        recognizer = self._recognizer
-        versions = [(path.name, path.stat().st_mtime_ns) for path in recognizer.checkpoints]
-        setup = digest(versions, replace(recognizer.options, max_duration=None))
+        decoder = self._decoder
+        versions = [(path.name, path.stat().st_mtime_ns) for path in decoder.model.checkpoints]
+        setup = digest(versions, replace(decoder.options, max_duration=None))
         keys = {name: digest(setup, self._table.lines[row]) for name, row in self._rows.items()}
         require_same(ranks, "checkpoints, test sets or searches", digest(self._method, keys))
         decoded = _merged(ranks, {name: journal.results[key] for name, key in keys.items() if key in journal.results})
@@ -117,7 +118,7 @@ class SplitDecoder:
 
         def start(rank: int) -> None:
             torch.set_num_threads(threads)
-            recognizer.move_to_device(local_rank() + rank)
+            decoder.model.move_to_device(local_rank() + rank)
 
         to_do = [name for name in keys if name not in decoded]
         batches = list(self._batches(to_do, world_size * ranks.world_size))[ranks.rank :: ranks.world_size]
@@ -135,7 +136,7 @@ class SplitDecoder:
     def _batches(self, names: list[str], world_size: int) -> Iterator[list[str]]:
         """Longest first, so that the workers finish together."""
         table, rows = self._table, [self._rows[name] for name in names]
-        limit = min(self._recognizer.options.batch_seconds, sum(table.seconds[row] for row in rows) / world_size)
+        limit = min(self._decoder.options.batch_seconds, sum(table.seconds[row] for row in rows) / world_size)
         return ([table.ids[row] for row in batch] for batch in longest_first(rows, table.seconds, limit))
 
     def _work(self, names: list[str]) -> dict[str, Any]:
@@ -148,7 +149,7 @@ class SplitDecoder:
     def _recognize(self, names: Sequence[str]) -> dict[str, Json]:
         began = time.perf_counter()
         features = [load_features(deserialize_cut(self._table.cut(self._rows[name]))) for name in names]
-        found = self._recognizer.recognize(features, self._method)
+        found = self._decoder.recognize(features, self._method)
         seconds = (time.perf_counter() - began) / len(names)
         return {
             name: {"text": each.text, "retries": each.retries, "seconds": seconds}

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from recipe_guard.common.feasibility import BLANK_ID
 from recipe_guard.decode.token_path import TokenPath
-from recipe_guard.models.transducer import Transducer
+from recipe_guard.decode.trained_model import TransducerHead
 
 
-def greedy_search(head: Transducer, encoded: Tensor, lengths: Tensor) -> list[TokenPath]:
+def greedy_search(head: TransducerHead, encoded: Tensor, lengths: Tensor) -> list[TokenPath]:
     frames, lengths = head.encoder_projection(encoded), lengths.to(encoded.device)
     contexts = lengths.new_full((len(frames), head.context_size), BLANK_ID)
     emitted, scores = [], []
@@ -24,7 +24,7 @@ def greedy_search(head: Transducer, encoded: Tensor, lengths: Tensor) -> list[To
     return [TokenPath.of_emissions(zip(tokens, range(len(tokens)), each, strict=True)) for tokens, each in rows]
 
 
-def modified_beam_search(head: Transducer, encoded: Tensor, lengths: Tensor, beam_size: int) -> list[TokenPath]:
+def modified_beam_search(head: TransducerHead, encoded: Tensor, lengths: Tensor, beam_size: int) -> list[TokenPath]:
     frames, counts = head.encoder_projection(encoded), lengths.tolist()
     prefixes = _Prefixes(head.context_size)
     beams = [{prefixes.start(): 0.0} for _ in counts]  # prefix to log probability
@@ -48,7 +48,7 @@ def modified_beam_search(head: Transducer, encoded: Tensor, lengths: Tensor, bea
     return [prefixes.path(max(beam, key=beam.__getitem__)) for beam in beams]
 
 
-def _log_probs(head: Transducer, frames: Tensor, contexts: Tensor) -> Tensor:
+def _log_probs(head: TransducerHead, frames: Tensor, contexts: Tensor) -> Tensor:
     return head.joiner(frames, head.decoder_projection(head.decoder(contexts))).float().log_softmax(-1)
 
 

@@ -16,14 +16,16 @@ class Provenance:
     utterances: int = 0
     fingerprint: int | None = None  # of their ids, lengths and transcripts, in any order. None if it is not known
     options: Json = field(default_factory=dict)  # those that shape the weights. None stands for auto
+    longest_seconds: float = 0.0  # of an utterance. 0 if it is not known
 
     def add(self, cut_id: str, seconds: float, text: str | None) -> None:
         described = f"{cut_id}\t{seconds:.3f}\t{text}".encode(errors="backslashreplace")
-        self.merge(Provenance(1, int.from_bytes(hashlib.blake2b(described, digest_size=6).digest())))
+        self.merge(Provenance(1, int.from_bytes(hashlib.blake2b(described, digest_size=6).digest()), {}, seconds))
 
     def merge(self, other: "Provenance") -> None:
         self.utterances += other.utterances
         self.fingerprint = ((self.fingerprint or 0) + (other.fingerprint or 0)) % 2**48
+        self.longest_seconds = max(self.longest_seconds, other.longest_seconds)
 
     def save(self, exp_dir: Path) -> None:
         """With each checkpoint."""
@@ -34,7 +36,12 @@ class Provenance:
         if not (exp_dir / _FILE).exists():
             return None
         stored = read_json(exp_dir / _FILE)
-        return cls(stored.get("utterances", 0), stored.get("fingerprint"), stored.get("options", {}))
+        return cls(
+            stored.get("utterances", 0),
+            stored.get("fingerprint"),
+            stored.get("options", {}),
+            stored.get("longest_seconds", 0.0),
+        )
 
     def changed_options(self, now: Json) -> list[str]:
         return [

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from recipe_guard.common.errors import RecipeError, first_line
+from recipe_guard.common.console import plural
+from recipe_guard.common.errors import RecipeError, UsageError, first_line
 from recipe_guard.common.features import FEATURE_SETTINGS
 from recipe_guard.common.files import check_format_version, digest, numbered, read_json
 from recipe_guard.common.finite import non_finite_names
@@ -26,7 +27,7 @@ def read_run(exp_dir: Path) -> tuple[ModelSettings, int, str]:
     return settings_of(run), run["seed"], run["precision"]
 
 
-def _is_icefalls(path: Path) -> bool:
+def is_icefalls(path: Path) -> bool:
     """By its keys, without unpickling the objects that icefall stores."""
     with suppress(OSError, zipfile.BadZipFile, StopIteration), zipfile.ZipFile(path) as archive:
         keys = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
@@ -35,7 +36,7 @@ def _is_icefalls(path: Path) -> bool:
 
 
 def load(path: Path) -> Checkpoint:
-    if _is_icefalls(path):
+    if is_icefalls(path):
         raise RecipeError(
             f"{path} is the checkpoint of an icefall recipe, and this command works only on recipe_guard's own "
             "Conformer. Use `recipe-guard run --icefall-recipe`, or the recipe's own scripts under `recipe-guard exec`."
@@ -64,6 +65,23 @@ def latest(exp_dir: Path) -> tuple[Path, Checkpoint] | None:
     return found
 
 
+def last_epoch(exp_dir: Path) -> int:
+    if not (by_epoch := numbered(exp_dir, "epoch")):
+        raise RecipeError(f"{exp_dir} has no epoch-N.pt. Train first, or name another --exp-dir.")
+    return max(by_epoch)
+
+
+def epochs_up_to(exp_dir: Path, last: int, count: int, required: int) -> list[Path]:
+    """Those that are there of the `count` epochs that end with `last`. The last `required` must be."""
+    newest, by_epoch = last_epoch(exp_dir), numbered(exp_dir, "epoch")
+    if any(last - back not in by_epoch for back in range(required)):
+        raise UsageError(
+            f"--epoch {last} --avg {required} needs {plural(required, 'epoch')} that end with {last}, but {exp_dir} "
+            f"has {len(by_epoch)}, from {min(by_epoch)} to {newest}."
+        )
+    return [path for number, path in by_epoch.items() if last - count < number <= last]
+
+
 def settings_of(checkpoint: Checkpoint) -> ModelSettings:
     stored = checkpoint["model_settings"]
     return ModelSettings(**stored | {"size": Size(**stored["size"]), "heads": tuple(stored["heads"])})
@@ -79,7 +97,7 @@ def verify(path: Path, checkpoint: Checkpoint, tokenizer: Tokenizer, tokenizer_p
         raise RecipeError(f"{path} was trained on other features than {FEATURE_SETTINGS}. {remedy}")
 
 
-def load_weights(model: AsrModel, weights: dict[str, torch.Tensor], path: Path) -> None:
+def load_weights(model: torch.nn.Module, weights: dict[str, torch.Tensor], path: Path) -> None:
     try:
         model.load_state_dict(weights, strict=True)
     except RuntimeError as error:

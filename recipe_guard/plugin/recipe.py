@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from recipe_guard.common.errors import RecipeError, UsageError, first_line
+from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.files import numbered, numbered_lines, write_bytes
 from recipe_guard.common.options import Folders, flag_of
 from recipe_guard.data.foreign_cuts import is_in_a_shard
@@ -20,10 +20,10 @@ from recipe_guard.data.ledger import read_ledger
 from recipe_guard.guards.options import RunOptions
 from recipe_guard.plugin.batch_size import largest_useful_duration, measure_max_duration, usual_max_duration
 from recipe_guard.plugin.script.patching import parse
+from recipe_guard.plugin.trained.checkpoints import for_decoding, has_running_average, load_params
 from recipe_guard.scoring.coverage import choose_splits
 
 _USUAL_EPOCHS = 30
-_CHOSEN_AT_DECODING = ("--chunk-size", "--left-context-frames")  # a causal model trains on a list of each
 _PLAIN_SEARCHES = (("greedy_search",), ("ctc-greedy-search", "ctc-decoding"))
 _TRAINED_IN = ("--context-size", "--num-decoder-layers")  # model flags that scripts declare apart from the rest
 
@@ -93,12 +93,12 @@ class Recipe:
         epoch = settings.get("--epoch", max(numbered(self._exp_dir, "epoch"), default=None))
         if epoch is None:
             raise RecipeError(f"{self._exp_dir} has no epoch-N.pt. Train first.")
-        trained = _load(self._exp_dir / f"epoch-{epoch}.pt")
+        trained = load_params(self._exp_dir / f"epoch-{epoch}.pt")
         self._check_tokenizer()
         scripts = self.scripts_for(methods or self._default_methods(trained))
         of_the_model, max_duration = self._places() | self._model_flags(trained), usual_max_duration(self._seconds)
         avg = _value_in(flags, "--avg") or settings.get("--avg", 0)
-        is_averaged = str(avg).isdigit() and self._has_running_average(epoch, int(avg), trained)
+        is_averaged = str(avg).isdigit() and has_running_average(self._exp_dir, epoch, int(avg), trained)
         for split, (method, script) in itertools.product(splits, scripts.items()):
             its = of_the_model | {"--avg": 1, "--use-averaged-model": is_averaged}
             its |= {"--decoding-method": method, "--method": method, "--max-duration": max_duration}
@@ -131,18 +131,10 @@ class Recipe:
     def _resumption(self, known: set[str]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The flags that resume, and what the checkpoint says of its run."""
         epochs, steps = numbered(self._exp_dir, "epoch"), numbered(self._exp_dir, "checkpoint")
-        last_epoch = _load(epochs[max(epochs)]) if epochs else {}
+        last_epoch = load_params(epochs[max(epochs)]) if epochs else {}
         if steps and "--start-batch" in known and max(steps) > last_epoch.get("batch_idx_train", 0):
-            return {"--start-batch": max(steps)}, _load(steps[max(steps)])
+            return {"--start-batch": max(steps)}, load_params(steps[max(steps)])
         return {"--start-epoch": max(epochs) + 1} if epochs else {}, last_epoch
-
-    def _has_running_average(self, epoch: int, avg: int, trained: Mapping[str, Any]) -> bool:
-        """icefall's averaged model takes the epoch before those averaged, and an update of the average since."""
-        before = self._exp_dir / f"epoch-{epoch - avg}.pt"
-        if "average_period" not in trained or not before.exists():
-            return False
-        first, last = (each["batch_idx_train"] // trained["average_period"] for each in (_load(before), trained))
-        return bool(last > first)
 
     def _claim_exp_dir(self) -> None:
         if numbered(self._exp_dir, "epoch") or numbered(self._exp_dir, "checkpoint"):
@@ -171,13 +163,9 @@ class Recipe:
         return methods
 
     def _model_flags(self, trained: Mapping[str, Any]) -> dict[str, Any]:
-        """An icefall checkpoint holds every flag that it was trained with."""
         flags = [*sorted(_declared_flags(self._train_script, "add_model_arguments")), *_TRAINED_IN]
-        values = {flag: trained.get(flag[2:].replace("-", "_")) for flag in flags}
-        for flag in _CHOSEN_AT_DECODING:
-            if isinstance(choices := values.get(flag), str):
-                limited = [choice for choice in choices.split(",") if choice != "-1"] or ["-1"]
-                values[flag] = limited[len(limited) // 2]
+        params = for_decoding(trained)
+        values = {flag: params.get(flag[2:].replace("-", "_")) for flag in flags}
         return {flag: value for flag, value in values.items() if isinstance(value, str | int | float)}
 
 
@@ -219,17 +207,3 @@ def _declared_flags(file: Path, function: str | None = None) -> set[str]:
 
 def _mentions(script: Path, name: str) -> bool:
     return name.encode() in script.read_bytes()
-
-
-def _load(path: Path) -> dict[str, Any]:
-    import torch
-
-    if not path.exists():
-        raise UsageError(f"There is no {path}.")
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=False)  # as the script is about to
-    except Exception as error:  # a damaged archive fails in many ways
-        raise RecipeError(f"{path} does not open ({first_line(error)}). Remove it to use the one before.") from None
-    if "format_version" in checkpoint:
-        raise UsageError(f"{path} is recipe_guard's own Conformer, not icefall's model. Use a new --exp-dir.")
-    return {name: value for name, value in checkpoint.items() if not isinstance(value, dict)}

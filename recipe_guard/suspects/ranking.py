@@ -21,11 +21,11 @@ from recipe_guard.common.limits import Limits
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
-from recipe_guard.decode.options import SearchOptions
-from recipe_guard.decode.recognizer import Recognizer
+from recipe_guard.decode.decoder import Decoder
+from recipe_guard.decode.options import Averaging, SearchOptions
+from recipe_guard.decode.trained_conformer import TrainedConformer
 from recipe_guard.guards.batch_checks import BatchChecks
 from recipe_guard.losses.backend import transducer_loss_backend
-from recipe_guard.runtime.devices import device_of
 from recipe_guard.runtime.failures import is_out_of_memory
 from recipe_guard.runtime.halving import in_halves
 from recipe_guard.runtime.loader_workers import explain_worker_deaths, workers_beside_a_gpu
@@ -101,13 +101,17 @@ class _EpochModels:
 
     def __init__(self, data: DataDir, exp_dir: Path, epochs: list[int], options: SearchOptions) -> None:
         self._options = options
-        self._recognizers = [Recognizer(exp_dir, data.bpe_model, epoch, 1, options) for epoch in epochs]
-        for recognizer in self._recognizers:
-            recognizer.move_to_device()
+        self._models = [TrainedConformer.load(exp_dir, Averaging(epoch, 1), data.bpe_model) for epoch in epochs]
+        for model in self._models:
+            model.move_to_device()
         # After a long run, the last may have learnt to recite the wrong text.
-        self._transcriber = self._recognizers[-2 if len(epochs) > 3 else -1]
-        self._tokenizer, heads = self._transcriber.tokenizer, self._transcriber.model.settings.heads
-        self._device = device_of(self._transcriber.model)
+        model = self._models[-2 if len(epochs) > 3 else -1]
+        self._decoder, self._tokenizer, self._device, heads = (
+            Decoder(model, options),
+            model.tokenizer,
+            model.device,
+            model.heads,
+        )
         self._backend = None if "ctc" in heads else transducer_loss_backend(options.backend, self._device.type)
         self._checks = BatchChecks(heads, self._tokenizer.encode, len(self._tokenizer), BLANK_ID, usual_output_frames)
 
@@ -122,7 +126,7 @@ class _EpochModels:
         for batch in self._read(table, rows, workers=0):
             features = [matrix[:end] for matrix, end in zip(batch["inputs"], batches.ends(batch), strict=True)]
             with suppress(RecipeError):  # features that are not finite, behind a text that has no alignment
-                found = self._transcriber.recognize(features, method)
+                found = self._decoder.recognize(features, method)
                 heard |= {name: hypothesis.text for name, hypothesis in zip(batch["cut_ids"], found, strict=True)}
         return heard
 
@@ -141,5 +145,5 @@ class _EpochModels:
         batch = batches.select(batch, rows)
         supervisions = batch["supervisions"]
         inputs = (batch["inputs"], supervisions["num_frames"], self._tokenizer.encode(supervisions["text"]))
-        by_epoch = torch.stack([misfit(recognizer.model, *inputs, self._backend) for recognizer in self._recognizers])
+        by_epoch = torch.stack([misfit(model.module, *inputs, self._backend) for model in self._models])
         return list(zip(batch["cut_ids"], by_epoch.mean(0).tolist(), strict=True))

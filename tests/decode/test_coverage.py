@@ -75,15 +75,15 @@ def test_what_cannot_be_decoded_counts_as_deleted(tmp_path, exp):
 
 
 def _before_each_batch(action, *arguments):
-    from recipe_guard.decode.recognizer import Recognizer
+    from recipe_guard.decode.decoder import Decoder
 
-    recognize = Recognizer.recognize
+    recognize = Decoder.recognize
 
     def patched(self, features, method):
         action(features, *arguments)
         return recognize(self, features, method)
 
-    Recognizer.recognize = patched
+    Decoder.recognize = patched
 
 
 def _die_once(_, mark):
@@ -137,9 +137,9 @@ def test_the_utterance_that_aborts_its_worker_is_named(data, exp):
 
 
 def _break_the_second_device():
-    from recipe_guard.decode.recognizer import Recognizer
+    from recipe_guard.decode.trained_model import TrainedModel
 
-    Recognizer.move_to_device = lambda self, rank: rank == 1 and os._exit(3)
+    TrainedModel.move_to_device = lambda self, rank: rank == 1 and os._exit(3)
 
 
 def test_a_worker_that_cannot_start_costs_no_utterance(prepared, exp):

@@ -9,8 +9,8 @@ from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.feasibility import usual_output_frames
 from recipe_guard.decode.ctc_search import collapse_to_path
 from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, choose_topology
-from recipe_guard.decode.recognizer import plan_chunks
 from recipe_guard.decode.token_path import TokenPath
+from recipe_guard.decode.trained_model import plan_chunks
 from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
 from recipe_guard.models.transducer import Transducer
 

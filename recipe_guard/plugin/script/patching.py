@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -43,15 +44,30 @@ def top_level_names(path: Path) -> set[str]:
     return imported | {node.name for node in body if isinstance(node, ast.FunctionDef)}
 
 
+def import_paths(script: Path) -> list[str]:
+    """`sys.path` as the script needs it. A few recipes import from `local` or from their own folder."""
+    folder, root = script.resolve().parent, find_icefall(script)
+    return [str(folder), *([str(root)] if root else []), *sys.path, str(folder.parent)]
+
+
+@contextmanager
+def explaining_import_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = "Set ICEFALL_ROOT to a checkout" if error.name == "icefall" else "Install it"
+        raise RecipeError(f"{path} does not import: there is no module {error.name}. {remedy}.") from None
+    except ImportError as error:
+        raise RecipeError(f"{path} does not import: {first_line(error)}") from None
+
+
 def prepare_process(path: Path, backend: str) -> str:
     """Make this process what `python PATH` would be in a working icefall set-up. Returns a line about k2."""
     # Nothing is written into the checkout, by this process or by its children.
     sys.dont_write_bytecode, os.environ["PYTHONDONTWRITEBYTECODE"] = True, "1"
     # A spawned rank would spawn its loader workers too, and they would start without any of this.
     multiprocessing.set_start_method("fork", force=True)
-    root = find_icefall(path)
-    sys.path[:0] = [str(path.resolve().parent), *([str(root)] if root else [])]
-    sys.path.append(str(path.resolve().parent.parent))  # a few recipes import from `local` or from their own folder
+    sys.path[:] = import_paths(path)
     if k2 := import_k2(backend):
         return f"k2 {getattr(k2, '__dev_version__', '')}".strip()
 
@@ -115,13 +131,8 @@ class Script:
         if not spec or not spec.loader:
             raise UsageError(f"{self.path} is not a Python script.")
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        try:
+        with explaining_import_errors(self.path):
             spec.loader.exec_module(module)
-        except ModuleNotFoundError as error:
-            remedy = "Set ICEFALL_ROOT to a checkout" if error.name == "icefall" else "Install it"
-            raise RecipeError(f"{self.path} does not import: there is no module {error.name}. {remedy}.") from None
-        except ImportError as error:
-            raise RecipeError(f"{self.path} does not import: {first_line(error)}") from None
         return module
 
 

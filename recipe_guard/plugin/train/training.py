@@ -30,7 +30,7 @@ _BEST_VALIDATION = ("best_valid_loss", "best_valid_epoch")
 
 class Training:
     def __init__(self, script: Script, options: ExecOptions, checklist: Checklist) -> None:
-        self._run, self._state = script.get("run"), RunState(options.policy)
+        self._run, self._state = script.get("run"), RunState(options.policy, script.path)
         self._recent: dict[bool, list[Result]] = {True: [], False: []}  # by `is_training`
         self._is_accelerated = options.is_accelerated()
         cuts = ScriptCuts(self._state, options)

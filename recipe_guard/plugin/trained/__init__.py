@@ -1,0 +1,1 @@
+"""Rebuilding the model of an icefall recipe from its experiment folder."""

@@ -1,0 +1,124 @@
+"""An icefall recipe's model, built by its own train.py from the flags in its checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.feasibility import BLANK_ID, SUBSAMPLING
+from recipe_guard.common.features import NUM_MEL_BINS, SILENCE
+from recipe_guard.common.finite import non_finite_names
+from recipe_guard.decode.options import Averaging
+from recipe_guard.decode.trained_model import TrainedModel, TransducerHead
+from recipe_guard.guards.provenance import Provenance
+from recipe_guard.models.checkpoints import epochs_up_to, last_epoch, load_weights
+from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.plugin.trained import checkpoints
+from recipe_guard.plugin.trained.origin import find_script, find_tokenizer
+from recipe_guard.plugin.trained.recipe_modules import RecipeModules
+
+_BUILDERS = ("get_model", "get_transducer_model")
+_CAUSAL_TAIL_FRAMES = 30  # of silence, which icefall's decode.py appends so that the last word comes out
+_USUAL_LONGEST_SECONDS = 20.0  # the recipes' own filter
+
+
+@dataclass
+class IcefallModel(TrainedModel):
+    module: Any  # the recipe's AsrModel
+    params: Any  # the flags of its training, with the one chunk size and left context of a causal model's decoding
+    recipe: RecipeModules
+
+    @classmethod
+    def load(cls, exp_dir: Path, averaging: Averaging, bpe_model: Path | None, recipe: Path | None) -> "IcefallModel":
+        epoch, avg = averaging.epoch or last_epoch(exp_dir), averaging.avg or 1
+        trained = checkpoints.load_params(last := epochs_up_to(exp_dir, epoch, 1, required=1)[0])
+        modules = RecipeModules(find_script(exp_dir, recipe))
+        tokenizer = _load_tokenizer(bpe_model or find_tokenizer(exp_dir, trained), trained, last)
+        module, params = _build(modules, checkpoints.for_decoding(trained))
+        if checkpoints.has_running_average(exp_dir, epoch, avg, trained):
+            paths = [exp_dir / f"epoch-{epoch - avg}.pt", last]
+            weights = checkpoints.running_average_between(*paths)
+        else:
+            weights = checkpoints.mean_of(paths := epochs_up_to(exp_dir, epoch, avg, required=avg))
+        if names := non_finite_names(weights):
+            raise RecipeError(
+                f"{last} has weights that are not finite, the first being {names[0]}. Use another --epoch."
+            )
+        load_weights(module, weights, last)
+        longest = (Provenance.load(exp_dir) or Provenance()).longest_seconds or _USUAL_LONGEST_SECONDS
+        return cls(module.eval(), tokenizer, _heads(module), paths, longest, params, modules)
+
+    @property
+    def is_causal(self) -> bool:
+        return bool(self.params.get("causal"))
+
+    def forward_encoder(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        if self.is_causal:
+            features = functional.pad(features, (0, 0, 0, _CAUSAL_TAIL_FRAMES), value=SILENCE)
+            lengths = lengths + _CAUSAL_TAIL_FRAMES
+        return getattr(self.module, "forward_encoder", self.module.encoder)(features, lengths)[:2]
+
+    def ctc_log_probs(self, encoded: Tensor) -> Tensor:
+        return self.module.ctc_output(encoded)
+
+    @property
+    def transducer(self) -> TransducerHead:
+        return _IcefallTransducer(self.module)
+
+
+class _IcefallTransducer:
+    def __init__(self, model: Any) -> None:
+        self._decoder, self._joiner, self.context_size = model.decoder, model.joiner, model.decoder.context_size
+
+    def encoder_projection(self, encoded: Tensor) -> Tensor:
+        return self._joiner.encoder_proj(encoded)
+
+    def decoder(self, contexts: Tensor) -> Tensor:
+        # icefall starts from a single blank, and marks the places before it with -1.
+        is_before_the_start = functional.pad(contexts[..., 1:] == BLANK_ID, (0, 1))
+        rows = contexts.masked_fill(is_before_the_start, -1).reshape(-1, self.context_size)
+        return self._decoder(rows, need_pad=False).reshape(*contexts.shape[:-1], -1)
+
+    def decoder_projection(self, decoded: Tensor) -> Tensor:
+        return self._joiner.decoder_proj(decoded)
+
+    def joiner(self, projected_encoder: Tensor, projected_decoder: Tensor) -> Tensor:
+        return self._joiner.output_linear(torch.tanh(projected_encoder + projected_decoder))
+
+
+def _load_tokenizer(path: Path, trained: dict[str, Any], checkpoint: Path) -> Tokenizer:
+    tokenizer = Tokenizer.load(path)
+    if trained.get("vocab_size", len(tokenizer)) != len(tokenizer):
+        raise RecipeError(
+            f"{checkpoint} was trained with another tokenizer than {path} ({trained['vocab_size']} pieces, "
+            f"against {len(tokenizer)}). Name its own with --bpe-model."
+        )
+    return tokenizer
+
+
+def _build(modules: RecipeModules, trained: dict[str, Any]) -> tuple[nn.Module, Any]:
+    script = modules.get(modules.script.stem)
+    refusal = (
+        f"The model of {modules.script} cannot be used here, since %s. Run its own scripts under `recipe-guard exec`."
+    )
+    if not (builder := next((name for name in _BUILDERS if hasattr(script, name)), None)):
+        raise UsageError(refusal % "the script has no get_model")
+    if (trained.get("feature_dim"), trained.get("subsampling_factor")) != (NUM_MEL_BINS, SUBSAMPLING):
+        raise UsageError(refusal % f"it does not take {NUM_MEL_BINS} mel bins and subsample them by {SUBSAMPLING}")
+    # A flag that is newer than the checkpoint has its default.
+    defaults = {action.dest: action.default for action in script.get_parser()._actions}
+    params = script.AttributeDict(defaults | trained)
+    with modules.importable():
+        module = getattr(script, builder)(params)
+    if not _heads(module):
+        raise UsageError(refusal % "it has neither a stateless transducer with a projecting joiner nor `ctc_output`")
+    return module, params
+
+
+def _heads(module: Any) -> tuple[str, ...]:
+    has = {"transducer": hasattr(getattr(module, "joiner", None), "encoder_proj"), "ctc": hasattr(module, "ctc_output")}
+    return tuple(head for head, is_there in has.items() if is_there)
