@@ -69,7 +69,8 @@ def suspects(data_dir: Path, exp_dir: Path, top: int | None, max_duration: float
     """List the training transcripts that the model fits worst, in a file that --exclude accepts."""
     from recipe_guard.suspects.ranking import rank_suspects
 
-    ranking = rank_suspects(DataDir(data_dir), exp_dir, top, SearchOptions(backend=backend, max_duration=max_duration))
+    with (data := DataDir(data_dir)).in_use():
+        ranking = rank_suspects(data, exp_dir, top, SearchOptions(backend=backend, max_duration=max_duration))
     click.echo(
         f"Of {plural(ranking.ranked, 'training transcript')}, the model doubts {ranking.standing_out or 'none'}. "
         f"The {len(ranking.suspects):,} that it fits worst are in {exp_dir / ranking.list_name}.\n"

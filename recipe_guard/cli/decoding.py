@@ -39,9 +39,11 @@ splits_option = click.option(
 def decode(folders: Folders, averaging: Averaging, search: SearchOptions, check_options: bool, **rest: Any) -> None:
     """Decode and score the test sets. The same command resumes an interrupted run."""
     if not check_options:
+        from recipe_guard.data.layout import DataDir
         from recipe_guard.decode.test_sets import decode_test_sets
 
-        decode_test_sets(folders, averaging, search, **rest)
+        with DataDir(folders.data_dir).in_use():
+            decode_test_sets(folders, averaging, search, **rest)
 
 
 @click.command(short_help="The WER or CER of two Kaldi text files.")

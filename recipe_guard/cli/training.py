@@ -21,9 +21,11 @@ def train(options: TrainOptions, check_options: bool) -> None:
     if options.world_size > 1 and not launch.is_a_rank():
         launch.launch(options.world_size, sys.argv[1:])
     else:
+        from recipe_guard.data.layout import DataDir
         from recipe_guard.train import loop
 
-        loop.train(options)
+        with DataDir(options.data_dir).in_use():
+            loop.train(options)
 
 
 @click.command()

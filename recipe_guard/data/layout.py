@@ -1,11 +1,12 @@
 """Where things are in a data directory, and the features that it holds."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from recipe_guard.common.errors import RecipeError
-from recipe_guard.common.files import read_json, read_jsonl
+from recipe_guard.common.files import read_json, read_jsonl, reading
 
 FILTERED_SPLITS = ("train", "dev")  # a test set is never filtered
 DEFAULT_BUFFER_SIZE = 2000  # cuts that a reader of shards shuffles among: two usual shards, or some 200 MB
@@ -84,7 +85,14 @@ class DataDir:
             raise RecipeError(f"{self.splits_file} names no splits. Remove it, and run `recipe-guard prepare` again.")
         return names
 
-    def require_in_place(self) -> None:
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Hold this while reading features, so that preparation does not change them meanwhile."""
+        with reading(self.root):
+            self._require_in_place()
+            yield
+
+    def _require_in_place(self) -> None:
         """Manifests name their archives by absolute path, so a folder that was moved has to be prepared again."""
         archives = [path.name for path in self.features.glob("[!.]*.lca")]
         for manifest in self.cuts("train").parent.glob("cuts_*.jsonl.gz"):

@@ -5,7 +5,7 @@ import logging
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.multiprocessing import ProcessExitedException
 
 from recipe_guard.common.console import log_to_console, share_log_files
 from recipe_guard.common.errors import RecipeError, UsageError, exiting_on_errors
+from recipe_guard.data.layout import DataDir
 from recipe_guard.data.shar.indexing import forbid_lazy_indexing
 from recipe_guard.plugin.accelerate import accelerate
 from recipe_guard.plugin.decode.decoding import Decoding
@@ -47,7 +48,7 @@ def execute(path: Path, options: ExecOptions, arguments: Sequence[str]) -> None:
         # The script hands `run` to torch.multiprocessing, which pickles it for each rank.
         vars(script.module)["run"] = functools.partial(_run_rank, path, options)
     try:
-        with _tokenizer_errors_explained():
+        with _prepared_data_in_use(options), _tokenizer_errors_explained():
             script.module.main()
     except ProcessExitedException as error:
         if error.exit_code < 0:
@@ -62,6 +63,16 @@ def _run_rank(path: Path, options: ExecOptions, rank: int, world_size: int, args
         log_to_console()
     with exiting_on_errors(), _tokenizer_errors_explained():
         _attach(Training, path, options)[1].run(rank, world_size, args)
+
+
+@contextmanager
+def _prepared_data_in_use(options: ExecOptions) -> Iterator[None]:
+    manifests = filter(None, (*options.train_cuts, *options.dev_cuts, options.test_cuts))
+    with ExitStack() as stack:
+        for data in {DataDir(manifest.parent.parent) for manifest in manifests}:
+            if data.splits_file.exists():  # the manifests may as well be someone else's
+                stack.enter_context(data.in_use())
+        yield
 
 
 @contextmanager

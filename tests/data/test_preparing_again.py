@@ -112,13 +112,14 @@ def test_a_failed_preparation_leaves_the_one_before(source, tmp_path, failing):
 def test_a_moved_folder_says_to_prepare_again(source, tmp_path):
     prepare(tmp_path / "data", "--train", source, stages=["fbank"])
     copy = DataDir(shutil.copytree(tmp_path / "data", tmp_path / "copy"))
-    copy.require_in_place()
+    with copy.in_use():
+        pass
     shutil.rmtree(tmp_path / "data")
-    with pytest.raises(RecipeError, match=r"was moved or copied.*recipe-guard prepare"):
-        copy.require_in_place()
+    with pytest.raises(RecipeError, match=r"was moved or copied.*recipe-guard prepare"), copy.in_use():
+        pass
     prepare(copy.root, "--train", source, stages=["fbank"])
-    copy.require_in_place()
-    assert cuts(copy.root)["train-000"].load_audio().size
+    with copy.in_use():
+        assert cuts(copy.root)["train-000"].load_audio().size
 
 
 def test_the_totals_are_said_again_only_when_they_change(source, tmp_path):

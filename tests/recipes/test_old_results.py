@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from builders import append, features_gone, score, speech_dir, spoil
-from commands import run, script
+from commands import prepare, run, script, start, wait_until
 
 from recipe_guard.common.files import read_json
 
@@ -50,6 +50,29 @@ def test_a_decoding_that_misses_utterances_keeps_the_result_that_missed_none(pro
     spoil(project / "data", "test", n1=features_gone, n2=features_gone)
     assert "only 2 of 4" in run("decode", cwd=project, code=1).err
     assert read_json(project / "exp/decode/test/ctc-greedy-search/earlier/score.json") == before
+
+
+def test_a_moved_project_keeps_its_score_and_says_to_prepare_again(project):
+    prepare(project / "data", "--train", "train", "--dev", "dev", "--test", "test", cwd=project)  # as its own
+    moved = project.rename(project.with_name("moved"))
+    before = score(moved / "exp", "ctc-greedy-search")
+    toy = "exec", "--test-cuts", "data/fbank/cuts_test.jsonl.gz", TOY / "decode.py"
+    for command in [("decode",), ("suspects",), ("train", "--model", "ctc", "--num-epochs", 3), toy]:
+        assert "Run `recipe-guard prepare --data-dir data` again" in run(*command, cwd=moved, code=1).err
+    assert score(moved / "exp", "ctc-greedy-search") == before
+
+
+@pytest.mark.parametrize("trainer", [("train", "--model", "ctc"), ("icefall-train", TOY)], ids=["own", "icefall"])
+def test_preparation_changes_nothing_under_a_running_training(project, trainer):
+    training = start(*trainer, "--exp-dir", "new", "--num-epochs", 9999, cwd=project)
+    try:
+        wait_until(lambda: (project / "new/epoch-1.pt").exists() or not training.process.is_alive())
+        assert (
+            "A training or decoding run is reading" in run("fbank", "--perturb-speed", "true", cwd=project, code=1).err
+        )
+        assert training.process.is_alive(), training.read("err")
+    finally:
+        training.process.kill()
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def make_tracks(job: TrackJob) -> list[Track | None] | Unusable:
 
 
 def _from_channel_files(job: TrackJob) -> list[Track | None]:
-    tracks = []
+    tracks: list[Track] = []
     for audio in job.audio.channel_files:
         if isinstance(made := make_tracks(replace(job, audio=audio, channels=(None,))), Unusable):
             raise made

@@ -127,7 +127,7 @@ def drop_other_features(
 def _both_features(utterance: Utterance, part: Json, options: AudioOptions) -> tuple[Samples | None, Samples | None]:
     cut = part | {"type": "MonoCut", "supervisions": []}
     with tempfile.TemporaryDirectory() as folder, suppress(KeyError, TypeError):
-        tracks = {}
+        tracks: dict[tuple[str, int], str] = {}
         for command, channels in command_channels(cut).items():
             made = make_tracks(TrackJob(utterance.commands[command], channels, Path(folder), options))
             if not isinstance(made, Unusable):
