@@ -22,7 +22,7 @@ while (($#)); do
   case $1 in
     --k2) venv=$root/.venv-k2 k2_from_pypi=true versions=(3.11) ;;
     --k2-wheel) (($# > 1)) || die_of_usage "--k2-wheel needs a URL or a path" && k2_wheel=$2 && shift ;;
-    --tests) extras+=,test,benchmarks,dask,parquet ;;
+    --tests) extras+=,test,benchmarks,dask,export,parquet ;;
     -h | --help) print_opening_comment && exit 0 ;;
     *) die_of_usage "unknown option $1" ;;
   esac

@@ -50,16 +50,16 @@ class FeedForward(nn.Sequential):
 class SelfAttention(nn.Module):
     def __init__(self, dim: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.head_dim = heads, dim // heads
         self.norm = nn.LayerNorm(dim)
         self.project = nn.Linear(dim, 3 * dim)
         self.out = nn.Linear(dim, dim)
 
     def forward(self, x: Tensor, real: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
-        projected = self.project(self.norm(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        projected = self.project(self.norm(x)).view(*x.shape[:2], 3, self.heads, self.head_dim).permute(2, 0, 3, 1, 4)
         cos, sin = (part.to(projected.dtype) for part in rotation)
         pair, value = projected.split([2, 1])
-        query, key = pair * cos + pair.roll(pair.size(-1) // 2, -1) * sin
+        query, key = pair * cos + pair.roll(self.head_dim // 2, 4) * sin
         visible = real[:, None, None, :]
         if hasattr(functional, "scaled_dot_product_attention"):
             mixed = functional.scaled_dot_product_attention(query, key, value[0], visible)

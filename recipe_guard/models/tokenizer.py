@@ -54,6 +54,11 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return digest(self.pieces)
 
+    @property
+    def scores(self) -> list[float]:
+        """Of each piece, by which sentencepiece chooses how to split a word."""
+        return [self._processor.get_score(i) for i in range(len(self))]
+
     def __len__(self) -> int:
         return len(self.pieces)
 

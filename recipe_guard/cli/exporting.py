@@ -1,0 +1,63 @@
+"""Exporting a model for sherpa-onnx."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from recipe_guard.cli.decoding import splits_option
+from recipe_guard.common.options import FOLDER, Folders, check_options, takes
+from recipe_guard.data.layout import DataDir
+from recipe_guard.decode.options import Averaging
+from recipe_guard.deploy.export.options import ExportOptions, require_export_extra
+from recipe_guard.deploy.options import ModelSources
+
+log = logging.getLogger(__name__)
+
+
+@click.command(short_help="Write files for sherpa-onnx, and prove them on the test sets.")
+@takes(Folders, "exp_dir")
+@click.option("--out-dir", type=FOLDER, help="[default: EXP/export]")
+@click.option("--data-dir", type=FOLDER, help="The prepared test sets. [default: data, beside EXP or else here]")
+@splits_option
+@takes(ExportOptions)
+@takes(Averaging)
+@takes(ModelSources)
+@check_options
+def export(
+    options: ExportOptions,
+    averaging: Averaging,
+    sources: ModelSources,
+    exp_dir: Path,
+    out_dir: Path | None,
+    data_dir: Path | None,
+    splits: Sequence[str],
+    check_options: bool,
+) -> None:
+    """Write files for sherpa-onnx, decode the test sets with it, and exit 1 unless it agrees with the checkpoint."""
+    require_export_extra()
+    if check_options:
+        return
+    from recipe_guard.deploy.export.exporting import Exporter
+    from recipe_guard.deploy.loading import load_model
+    from recipe_guard.scoring.coverage import choose_splits
+
+    data = DataDir(data_dir) if data_dir else _usual_data(exp_dir, is_needed=bool(splits))
+    test_sets = [(data, split) for split in choose_splits(data, splits)] if data else []
+    Exporter(load_model(exp_dir, averaging, sources), options).run(out_dir or exp_dir / "export", test_sets)
+
+
+def _usual_data(exp_dir: Path, is_needed: bool) -> DataDir | None:
+    here = DataDir(Folders.data_dir)
+    for data in (DataDir(exp_dir.resolve().parent / here.root), here):
+        if data.splits_file.exists():
+            log.info(f"The test sets are those of {data.root}.")
+            return data
+    if is_needed:
+        return here  # which then says what it lacks
+    log.warning("There is no prepared data to prove the export on. Name it with --data-dir.")
+    return None
+
+
+COMMANDS = (export,)

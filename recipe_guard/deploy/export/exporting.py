@@ -1,0 +1,124 @@
+"""`recipe-guard export`: write the files, compare them with the checkpoint, and only then put them in place."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+from pathlib import Path
+
+import click
+import numpy as np
+
+from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.features import FRAME_SECONDS, SAMPLE_RATE
+from recipe_guard.common.files import file_digest, write_lines
+from recipe_guard.data.layout import DataDir
+from recipe_guard.decode.decoder import Decoder
+from recipe_guard.decode.options import SearchOptions
+from recipe_guard.decode.trained_model import TrainedModel
+from recipe_guard.deploy.export.comparing import compare
+from recipe_guard.deploy.export.folder import publish, staging
+from recipe_guard.deploy.export.graphs import graphs_of
+from recipe_guard.deploy.export.onnx_files import quantize, write_graph
+from recipe_guard.deploy.export.options import ExportOptions
+from recipe_guard.deploy.export.record import RECORD_FILE, ExportRecord
+from recipe_guard.deploy.export.sherpa_process import SherpaFailed, SherpaProcess
+from recipe_guard.deploy.export.variants import TOKENS_FILE, VOCABULARY_FILE, Usage, Variant
+from recipe_guard.plugin.trained.icefall_model import IcefallModel
+from recipe_guard.plugin.trained.zipformer_tracing import StreamingZipformer, require_zipformer
+
+log = logging.getLogger(__name__)
+
+_TAIL_SECONDS = 0.3  # of silence after the last full chunk, as the checkpoint gets when it decodes
+
+
+class Exporter:
+    def __init__(self, model: TrainedModel, options: ExportOptions) -> None:
+        self._model, self._options = model, options
+        self._streaming = streaming = _streaming_form(model, options)
+        precisions = ("float32", "int8") if options.int8 else ("float32",)
+        self._variants = [Variant(head, precision) for head in model.heads for precision in precisions]
+        tail_seconds = streaming.input_frames * FRAME_SECONDS + _TAIL_SECONDS if streaming else None
+        self._usage = Usage(tail_seconds, "<0x00>" in model.tokenizer.pieces, options.num_threads)
+
+    def run(self, out_dir: Path, test_sets: Sequence[tuple[DataDir, str]]) -> None:
+        log.info(f"Exporting the weights of {', '.join(path.name for path in self._model.checkpoints)}.")
+        with staging(out_dir) as scratch:
+            self.write_files(scratch)
+            record = self._describe(scratch)
+            try:
+                self._compare(scratch, test_sets, record)
+            except SherpaFailed as error:
+                record.problems.append(str(error))
+            record.write(scratch)
+            folder = publish(scratch, has_failed=bool(record.problems))
+        for caution in record.cautions():
+            log.warning(caution)
+        if record.problems:
+            raise RecipeError(_refusal(record, folder))
+        click.echo(self._instructions(folder))
+
+    def write_files(self, folder: Path) -> None:
+        for head in self._model.heads:
+            for argument, graph in graphs_of(self._model, head, self._streaming).items():
+                write_graph(graph, self._model.module, path := folder / Variant(head, "float32").files[argument])
+                if self._options.int8:
+                    quantize(path, folder / Variant(head, "int8").files[argument])
+        pieces, scores = self._model.tokenizer.pieces, self._model.tokenizer.scores
+        write_lines(folder / TOKENS_FILE, (f"{piece} {number}" for number, piece in enumerate(pieces)))
+        write_lines(folder / VOCABULARY_FILE, map("{}\t{}".format, pieces, scores))
+
+    def _describe(self, folder: Path) -> ExportRecord:
+        files = sorted(folder.iterdir())
+        return ExportRecord(
+            checkpoints=[path.name for path in self._model.checkpoints],
+            streaming=self._streaming.sizes if self._streaming else None,
+            tolerance=self._options.tolerance,
+            num_threads=self._options.num_threads,
+            versions={name: version(name) for name in ("sherpa-onnx", "onnx", "torch")},
+            files={path.name: {"bytes": path.stat().st_size, "digest": file_digest(path)} for path in files},
+        )
+
+    def _compare(self, folder: Path, test_sets: Sequence[tuple[DataDir, str]], record: ExportRecord) -> None:
+        with ExitStack() as stack:
+            sherpas = {
+                variant: stack.enter_context(closing(SherpaProcess(str(variant), self._usage.lines(variant, folder))))
+                for variant in self._variants
+            }
+            for sherpa in sherpas.values():  # this also keeps a first call's cost out of the speed
+                sherpa.transcribe(np.zeros(SAMPLE_RATE, np.float32), "loading the files and decoding silence")
+            for data, split in test_sets:
+                comparisons, left_out = compare(data, split, Decoder(self._model, SearchOptions()), sherpas)
+                record.comparisons += comparisons
+                record.not_compared |= {split: left_out} if left_out else {}
+                for comparison in comparisons:
+                    click.echo(comparison.headline)
+                    record.problems += filter(None, [comparison.problem(record.tolerance)])
+
+    def _instructions(self, folder: Path) -> str:
+        first, *other_heads = (Variant(head, "float32") for head in self._model.heads)
+        parts = [
+            f"\nThe export is in {folder}. For mono float32 samples at any rate:",
+            self._usage.lines(first, folder),
+        ]
+        parts += [f"# Or, with the CTC head:\n{self._usage.loading(variant, folder)}" for variant in other_heads]
+        parts += ["# For int8, write .int8.onnx in place of .onnx."] if self._options.int8 else []
+        return "\n\n".join(parts)
+
+
+def _streaming_form(model: TrainedModel, options: ExportOptions) -> StreamingZipformer | None:
+    if isinstance(model, IcefallModel):
+        require_zipformer(model)
+        if model.is_causal:
+            return StreamingZipformer(model, options.chunk_size, options.left_context_frames)
+    if options.chunk_size or options.left_context_frames:
+        raise UsageError("--chunk-size and --left-context-frames are for a causal Zipformer, which this model is not.")
+    return None
+
+
+def _refusal(record: ExportRecord, folder: Path) -> str:
+    beyond = {each.precision for each in record.comparisons if each.problem(record.tolerance)}
+    remedy = "Leave out --int8, or raise --tolerance" if beyond == {"int8"} else "To accept them, raise --tolerance"
+    listed = f" {folder / RECORD_FILE} lists the utterances that differ. {remedy}." if beyond else ""
+    kept = " The export before it is left in place." if (folder.parent / RECORD_FILE).exists() else ""
+    return f"The export failed, and its files are in {folder}.{kept}\n" + "\n".join(record.problems) + listed

@@ -1,0 +1,101 @@
+"""A Zipformer's encoder in the forms that sherpa-onnx calls: on a whole utterance, or on one chunk with its caches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recipe_guard.common.errors import UsageError
+from recipe_guard.plugin.trained.icefall_model import IcefallModel
+
+_FRAMES_BEYOND_A_CHUNK = 13  # of input: subsampling uses up 7, and the ConvNeXt block looks 6 ahead
+# Each layer's caches, in the encoder's order, with the axis of the batch.
+_CACHES = {"key": 1, "nonlin_attn": 1, "val1": 1, "val2": 1, "conv1": 0, "conv2": 0}
+
+
+def require_zipformer(model: IcefallModel) -> None:
+    if type(model.module.encoder).__name__ != "Zipformer2":
+        raise UsageError(
+            f"The encoder of {model.recipe.script} is a {type(model.module.encoder).__name__}, and of icefall's only "
+            "Zipformer2 can be exported here. Run that recipe's export-onnx.py under `recipe-guard exec`."
+        )
+
+
+def encode_whole(model: IcefallModel, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Trace it on an odd number of subsampled frames, so that each stack's padding to its rate is recorded."""
+    _forget_positions(model.module.encoder)
+    return model.forward_encoder(features, lengths)
+
+
+def _forget_positions(encoder: Any) -> None:
+    """A trace would store the table of positions, which ends at 40 s. Without one, it records how to compute them."""
+    for module in encoder.modules():
+        if hasattr(module, "extend_pe"):
+            module.pe = None
+
+
+class StreamingZipformer:
+    def __init__(self, model: IcefallModel, chunk_size: int | None, left_context_frames: int | None) -> None:
+        """Sets the model itself to these chunks, so that it decodes as the export will."""
+        self._subsampling, self._encoder = model.module.encoder_embed, model.module.encoder
+        self.chunk_size = chunk_size or self._encoder.chunk_size[0]
+        left = left_context_frames or self._encoder.left_context_frames[0]
+        if min(self.chunk_size, left) < 0:
+            raise UsageError("This model trained without a limit. Name both --chunk-size and --left-context-frames.")
+        self.left_context_frames = max(left // self.chunk_size, 1) * self.chunk_size  # as its attention mask has it
+        self._check_sizes()
+        self._encoder.chunk_size, self._encoder.left_context_frames = (self.chunk_size,), (self.left_context_frames,)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"chunk_size": self.chunk_size, "left_context_frames": self.left_context_frames}
+
+    @property
+    def input_frames(self) -> int:
+        return 2 * self.chunk_size + _FRAMES_BEYOND_A_CHUNK
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """From which sherpa-onnx makes the first caches."""
+        encoder = self._encoder
+        by_stack = {
+            "num_encoder_layers": encoder.num_encoder_layers,
+            "encoder_dims": encoder.encoder_dim,
+            "cnn_module_kernels": encoder.cnn_module_kernel,
+            "left_context_len": [self.left_context_frames // factor for factor in encoder.downsampling_factor],
+            "query_head_dims": encoder.query_head_dim,
+            "value_head_dims": encoder.value_head_dim,
+            "num_heads": encoder.num_heads,
+        }
+        lists = {name: ",".join(map(str, values)) for name, values in by_stack.items()}
+        return {"T": self.input_frames, "decode_chunk_len": 2 * self.chunk_size} | lists
+
+    def first_states(self, batch_size: int) -> Iterator[tuple[str, Tensor, int]]:
+        """Each one's name, value and batch axis."""
+        caches = iter(self._encoder.get_init_states(batch_size))
+        for layer in range(sum(self._encoder.num_encoder_layers)):
+            yield from ((f"cached_{kind}_{layer}", next(caches), axis) for kind, axis in _CACHES.items())
+        yield "embed_states", self._subsampling.get_init_states(batch_size), 0
+        yield "processed_lens", torch.zeros(batch_size, dtype=torch.int64), 0
+
+    def encode_chunk(self, features: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+        """The encoder's output, and then the next states."""
+        *caches, subsampling_cache, frames_done = states
+        _forget_positions(self._encoder)
+        lengths = torch.full_like(frames_done, self.input_frames)
+        x, lengths, subsampling_cache = self._subsampling.streaming_forward(features, lengths, subsampling_cache)
+        positions = frames_done.unsqueeze(1) + torch.arange(-self.left_context_frames, self.chunk_size)
+        x, _, caches = self._encoder.streaming_forward(x.transpose(0, 1), lengths, caches, positions < 0)
+        return x.transpose(0, 1), *caches, subsampling_cache, frames_done + lengths
+
+    def _check_sizes(self) -> None:
+        factors, kernels = self._encoder.downsampling_factor, self._encoder.cnn_module_kernel
+        if self.chunk_size % (step := max(*factors, self._encoder.output_downsampling_factor)):
+            raise UsageError(f"--chunk-size is {self.chunk_size}, and this model needs a multiple of {step}.")
+        reach = max(kernel // 2 * factor for kernel, factor in zip(kernels, factors, strict=True))
+        if self.left_context_frames < reach:
+            raise UsageError(
+                f"--left-context-frames comes to {self.left_context_frames} in whole chunks, and this model's "
+                f"convolutions need at least {reach}."
+            )
