@@ -107,7 +107,8 @@ def test_outliers_do_not_move_the_limits_and_single_words_survive():
 
 def test_limits_apply_to_train_and_dev_for_the_heads_in_use(tmp_path):
     data, sources = tmp_path / "data", []
-    odd = {"tiny": (speak()[:800], "GO"), "long": (np.zeros(160 * RATE), "GO"), "repeats": (speak()[:2400], "GO GO")}
+    long = np.resize(speak(), 160 * RATE)
+    odd = {"tiny": (speak()[:800], "GO"), "long": (long, "GO"), "repeats": (speak()[:2400], "GO GO")}
     for split in ("train", "dev", "test"):
         sources += [f"--{split}", folder := speech_dir(tmp_path / split, 20)]
         for name, (samples, text) in odd.items():
