@@ -7,6 +7,7 @@ from pathlib import Path
 from recipe_guard.common.files import numbered
 from recipe_guard.common.history import HISTORY_FILE, Past, read_history
 from recipe_guard.data.layout import DataDir
+from recipe_guard.report.comparisons import MethodComparison, compare_methods
 from recipe_guard.report.corpus import Corpus, read_corpus
 from recipe_guard.report.damage import DamagedFiles
 from recipe_guard.report.events import Events, read_events
@@ -24,6 +25,7 @@ class Facts:
     events: Events
     last_epoch: int | None
     scores: list[Score]
+    comparisons: list[MethodComparison]
     unfinished_decodings: list[str]
     ranking: Ranking | None
     has_other_tokenizer: bool
@@ -79,6 +81,7 @@ def gather(data: DataDir, exp_dir: Path, failed_stage: str | None = None) -> Fac
         events,
         max(numbered(exp_dir, "epoch"), default=None),
         scores,
+        compare_methods(scores),
         unfinished_decodings(exp_dir),
         ranking,
         has_other_tokenizer,

@@ -1,23 +1,21 @@
 """Each decoding's score and worst utterances, and whether it still describes this model and this data."""
 
-import ast
 import heapq
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recipe_guard.common.files import Json, numbered_lines, read_json
+from recipe_guard.common.files import Json, read_json
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.references import Reference, fingerprint, read_references
 from recipe_guard.report.damage import DamagedFiles
 from recipe_guard.scoring.alignment import Scored, align
 from recipe_guard.scoring.error_rates import ErrorRate, headline
+from recipe_guard.scoring.stored_result import StoredResult
 
 _WORST = 10
 _WORDS_SHOWN = 60
-_RECOGS_LINE = re.compile(r"(.*?):\t(ref|hyp)=(\[.*\])\s*")
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,7 @@ class Mistake:
 
 @dataclass
 class Score:
-    split: str
-    method: str
+    folder: Path
     result: Json  # score.json
     rate: ErrorRate
     speakers: dict[str, ErrorRate]
@@ -46,6 +43,15 @@ class Score:
     worst: list[Mistake] = field(default_factory=list)
     confusions: list[tuple[tuple[str, str], int]] = field(default_factory=list)
     with_errors: int = 0  # decoded utterances
+    stored: StoredResult | None = None  # unless its recogs.txt is gone or damaged
+
+    @property
+    def split(self) -> str:
+        return self.folder.parent.name
+
+    @property
+    def method(self) -> str:
+        return self.folder.name
 
     @property
     def is_complete(self) -> bool:
@@ -55,6 +61,10 @@ class Score:
     def weights(self) -> str:
         names = self.result["checkpoints"]
         return " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+
+    @property
+    def by_hotwords(self) -> dict[str, ErrorRate]:
+        return ErrorRate.by_hotwords(self.result)
 
     @property
     def worst_speakers(self) -> list[tuple[str, ErrorRate]]:
@@ -71,7 +81,7 @@ def read_scores(exp_dir: Path, data: DataDir, damage: DamagedFiles) -> list[Scor
             scores.append(score := _read_score(path))
             if (recogs := path.with_name("recogs.txt")).exists():
                 with damage.reading(recogs):
-                    _examine(score, recogs, data)
+                    _examine(score, data)
     return scores
 
 
@@ -90,16 +100,14 @@ def _read_score(path: Path) -> Score:
         raise TypeError("a count is not a number")
     result["missing"], result["checkpoints"] = (list(map(str, result[key])) for key in ("missing", "checkpoints"))
     result["why_missing"] = dict(result["why_missing"])
-    return Score(path.parts[-3], path.parts[-2], result, rate, speakers, headline(result), path.stat().st_mtime)
+    return Score(path.parent, result, rate, speakers, headline(result), path.stat().st_mtime)
 
 
-def _examine(score: Score, recogs: Path, data: DataDir) -> None:
-    texts: dict[str, dict[str, str]] = {"ref": {}, "hyp": {}}
-    for name, kind, text in _read_recogs(recogs):
-        texts[kind][name] = text
-    references, missing = texts["ref"], set(score.result["missing"])
-    differing = {name: text for name, text in references.items() if name not in missing and text != texts["hyp"][name]}
-    scored = [utterance for utterance in align(differing, texts["hyp"], {}, score.rate.metric) if utterance.errors]
+def _examine(score: Score, data: DataDir) -> None:
+    score.stored = stored = StoredResult.read(score.folder)
+    references, hypotheses, missing = stored.references, stored.hypotheses, set(stored.missing)
+    differing = {name: text for name, text in references.items() if name not in missing and text != hypotheses[name]}
+    scored = [utterance for utterance in align(differing, hypotheses, {}, score.rate.metric) if utterance.errors]
     score.worst = list(map(Mistake, heapq.nlargest(_WORST, scored, key=lambda one: (one.errors, -one.ref_units))))
     score.confusions, score.with_errors = _confusions(scored), len(scored)
 
@@ -108,16 +116,6 @@ def _examine(score: Score, recogs: Path, data: DataDir) -> None:
         as_scored = score.result.get("references") or fingerprint(Reference(*pair, "") for pair in references.items())
         if fingerprint(read_references(path).values()) != as_scored:
             score.why_stale = f"It scored other utterances or transcripts than {data.root} now has for {score.split}."
-
-
-def _read_recogs(path: Path) -> Iterator[tuple[str, str, str]]:
-    for _, line in numbered_lines(path):
-        if match := _RECOGS_LINE.fullmatch(line.decode()):
-            try:
-                words = ast.literal_eval(match[3])
-            except SyntaxError as error:
-                raise ValueError(error.msg) from None
-            yield match[1], match[2], " ".join(words)
 
 
 def _confusions(scored: Iterable[Scored]) -> list[tuple[tuple[str, str], int]]:

@@ -33,6 +33,8 @@ def summarize(facts: Facts, verdict: Conclusion) -> Iterator[str]:
         yield f"  {score.split}, {score.method}: {score.headline}{weights}{'; OUT OF DATE' if score.why_stale else ''}"
     if not facts.scores:
         yield "  Nothing has been decoded."
+    for each in facts.comparisons:
+        yield f"  {each.score.split}, from {each.baseline.method} to {each.score.method}. {each.sentence}"
 
     yield f"\n{verdict.title}."
     yield from (f"  {sentence}" for sentence in (*verdict.reasons, *verdict.cautions))

@@ -44,13 +44,17 @@ def align(
     for name, text in references.items():
         _require_short_enough(name, "reference", text)
         _require_short_enough(name, "hypothesis", hypotheses.get(name, ""))
-    metric = metric or ("cer" if unspaced_share(references.values()) >= NOTABLE_SHARE else "wer")
+    metric = metric or choose_metric(references.values())
     scored = []
     for name in sorted(references):
         ref, hyp = references[name].split(), hypotheses.get(name, "").split()
         pairs = align_words(ref, hyp, metric)
         scored.append(Scored(name, speakers.get(name, name), ref, hyp, metric, pairs, name not in hypotheses))
     return scored
+
+
+def choose_metric(references: Iterable[str]) -> str:
+    return "cer" if unspaced_share(references) >= NOTABLE_SHARE else "wer"
 
 
 def align_words(ref: Sequence[str], hyp: Sequence[str], metric: str) -> Pairs:

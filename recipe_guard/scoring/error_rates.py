@@ -1,6 +1,6 @@
 """Error rates over a whole test set. What was not decoded counts as deleted."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +13,13 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import Json
 from recipe_guard.data.text.kaldi_table import Entry, has_undecoded_bytes, read_entries
 from recipe_guard.scoring.alignment import NO_WORD, Pairs, Scored, align, align_words, character_errors
+from recipe_guard.scoring.bootstrap import resampled_totals
 from recipe_guard.scoring.hotword_errors import HotwordSplitter
 
-__all__ = ["ErrorRate", "align", "headline", "read_transcripts", "score"]
+__all__ = ["HOTWORD_PARTS", "UNIT_OF", "ErrorRate", "align", "headline", "read_transcripts", "score"]
+
+UNIT_OF = {"wer": "word", "cer": "character"}
+HOTWORD_PARTS = {"hotwords": "on_hotwords", "the rest": "on_the_rest"}  # as a sentence calls them, and as JSON does
 
 _BOOTSTRAP_SAMPLES = 2000
 # score.json's names for the fields of `Counts`.
@@ -53,7 +57,7 @@ class ErrorRate:
     @classmethod
     def by_hotwords(cls, result: Json) -> dict[str, "ErrorRate"]:
         """On "hotwords" and on "the rest". Empty if the score was given none."""
-        keys = {"hotwords": "on_hotwords", "the rest": "on_the_rest"} if "hotwords" in result else {}
+        keys = HOTWORD_PARTS if "hotwords" in result else {}
         return {part: cls._read(result["hotwords"][key], result) for part, key in keys.items()}
 
     @classmethod
@@ -71,7 +75,7 @@ class ErrorRate:
 
     @property
     def unit(self) -> str:
-        return "character" if self.metric == "cer" else "word"
+        return UNIT_OF[self.metric]
 
     def __str__(self) -> str:
         percent = f"{self.percent:.2f} " if self.counts.ref_units else ""
@@ -141,14 +145,10 @@ def _percent(errors: int, total: int) -> float:
 
 
 def _interval(each: Sequence[Counts], percent: float) -> list[float] | None:
-    """By resampling utterances (Bisani and Ney, 2004). None if there are too few words to say."""
+    """By resampling utterances. None if there are too few words to say."""
     if len(each) < 2:
         return None
-    # Utterances with equal counts are drawn together, so that a large set costs little more than a small one.
-    kinds = Counter((counts.errors, counts.ref_units) for counts in each)
-    shares = np.array(list(kinds.values())) / len(each)
-    draws = np.random.default_rng(0).multinomial(len(each), shares, _BOOTSTRAP_SAMPLES)
-    errors, totals = (draws @ np.array(list(kinds))).T
+    errors, totals = resampled_totals([(counts.errors, counts.ref_units) for counts in each], _BOOTSTRAP_SAMPLES)
     if not totals.all():
         return None
     half_width = 196 * float(np.std(errors / totals))

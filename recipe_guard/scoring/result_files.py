@@ -21,7 +21,7 @@ def _error_report(scored: list[Scored], result: Json) -> Iterator[str]:
     pairs = Counter(pair for utterance in scored for pair in utterance.alignment)
     wrong = [(count, ref, hyp) for (ref, hyp), count in pairs.most_common() if ref != hyp]
     sections = {
-        "PER-UTT DETAILS: corr or (ref->hyp)  ": (f"{u.id}:\t{_marked(u.alignment)}" for u in scored),
+        "PER-UTT DETAILS: corr or (ref->hyp)  ": (f"{u.id}:\t{mark_errors(u.alignment)}" for u in scored),
         "SUBSTITUTIONS: count ref -> hyp": (f"{n}   {ref} -> {hyp}" for n, ref, hyp in wrong if ref and hyp),
         "DELETIONS: count ref": (f"{n}   {ref}" for n, ref, hyp in wrong if hyp == NO_WORD),
         "INSERTIONS: count hyp": (f"{n}   {hyp}" for n, ref, hyp in wrong if ref == NO_WORD),
@@ -41,7 +41,7 @@ def _error_report(scored: list[Scored], result: Json) -> Iterator[str]:
         yield from ("", title, *lines)
 
 
-def _marked(alignment: list[tuple[str, str]]) -> str:
+def mark_errors(alignment: list[tuple[str, str]]) -> str:
     """Each run of errors becomes one `(ref->hyp)`."""
     parts = []
     for is_right, run in itertools.groupby(alignment, key=lambda pair: pair[0] == pair[1]):
