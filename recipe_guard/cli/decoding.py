@@ -17,23 +17,25 @@ log = logging.getLogger(__name__)
 splits_option = click.option(
     "--split", "splits", multiple=True, help="dev or a test set. May be repeated. [default: the test sets]"
 )
+methods_option = click.option(
+    "--decoding-method",
+    type=click.Choice([*METHODS, "all"]),
+    multiple=True,
+    help="May be repeated. [default: the greedy search of each head]",
+)
+workers_option = click.option(
+    "--world-size", type=COUNT, default=1, help="Worker processes, spread over the GPUs. torchrun sets its own."
+)
 
 
 @click.command()
 @takes(Folders)
 @takes(Averaging)
 @takes(SearchOptions)
-@click.option(
-    "--decoding-method",
-    type=click.Choice([*METHODS, "all"]),
-    multiple=True,
-    help="May be repeated. [default: the greedy search of each head]",
-)
+@methods_option
 @splits_option
 @click.option("--bpe-model", type=EXISTING_FILE, help="Must be the model's. [default: DATA/lang_bpe/bpe.model]")
-@click.option(
-    "--world-size", type=COUNT, default=1, help="Worker processes, spread over the GPUs. torchrun sets its own."
-)
+@workers_option
 @takes(CoverageOptions, "allow_missing")
 @check_options
 def decode(folders: Folders, averaging: Averaging, search: SearchOptions, check_options: bool, **rest: Any) -> None:

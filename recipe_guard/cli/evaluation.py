@@ -3,14 +3,49 @@
 import logging
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 import orjson
 
+from recipe_guard.cli.decoding import methods_option, workers_option
+from recipe_guard.cli.preparation import Jobs
 from recipe_guard.common.errors import RecipeError
-from recipe_guard.common.options import EXISTING_FOLDER
+from recipe_guard.common.options import EXISTING, EXISTING_FOLDER, Folders, takes
+from recipe_guard.data.options import ImportForModelOptions
+from recipe_guard.decode.options import Averaging, SearchOptions
+from recipe_guard.deploy.options import ModelSources
+from recipe_guard.scoring.options import CoverageOptions
 
 log = logging.getLogger(__name__)
+
+
+@click.command(short_help="Score a trained model on new test sets.")
+@click.option("--test", type=EXISTING, multiple=True, required=True, help="In any of the known forms. More may follow.")
+@click.argument("more", type=EXISTING, nargs=-1, metavar="[SRC]...")
+@takes(Folders)
+@takes(Averaging)
+@takes(ModelSources)
+@takes(SearchOptions)
+@methods_option
+@takes(ImportForModelOptions)
+@takes(Jobs, "nj")
+@workers_option
+@takes(CoverageOptions, "allow_missing")
+def evaluate(
+    folders: Folders,
+    averaging: Averaging,
+    sources: ModelSources,
+    search: SearchOptions,
+    reading: ImportForModelOptions,
+    test: tuple[Path, ...],
+    more: tuple[Path, ...],
+    **rest: Any,
+) -> None:
+    """Import, decode and score new test sets, into EXP/decode/NAME/. The prepared data is left as it is."""
+    from recipe_guard.deploy import evaluation
+
+    evaluation.evaluate(folders, averaging, sources, search, reading, test + more, **rest)
 
 
 @click.command(short_help="Whether one result is better than another.")
@@ -40,4 +75,4 @@ def compare(a: Path, b: Path, as_json: bool) -> None:
     sys.exit(1 if refusals else 0)
 
 
-COMMANDS = (compare,)
+COMMANDS = (evaluate, compare)

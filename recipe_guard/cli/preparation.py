@@ -36,7 +36,7 @@ from recipe_guard.runtime.processes import Workers, usable_cores
 
 
 @dataclass(frozen=True)
-class _Jobs:
+class Jobs:
     nj: int = option(1, COUNT, "Processes.", default=lambda: min(usable_cores(), 16), show_default="cores")
     executor: str | None = option(
         None, str, "A Dask scheduler, such as tcp://HOST:8786, to use instead of --nj processes.", metavar="ADDRESS"
@@ -90,9 +90,9 @@ def _stage(command: Callable[..., None]) -> Callable[..., Any]:
 @click.option("--dev", type=EXISTING, help="Likewise. [default: a small part of train]")
 @click.option("--test", type=EXISTING, multiple=True, help="Likewise. May be repeated.")
 @takes(ImportOptions)
-@takes(_Jobs)
+@takes(Jobs)
 @_stage
-def import_(options: ImportOptions, jobs: _Jobs, data: DataDir, tolerance: Tolerance, **sources: Any) -> None:
+def import_(options: ImportOptions, jobs: Jobs, data: DataDir, tolerance: Tolerance, **sources: Any) -> None:
     """Stage 0: measure the audio, and write lhotse manifests and the ledger."""
     from recipe_guard.data.stages.import_stage import name_splits, run_import
 
@@ -103,9 +103,9 @@ def import_(options: ImportOptions, jobs: _Jobs, data: DataDir, tolerance: Toler
 @click.command()
 @flag("perturb_speed", switch(False, "Also train on copies at 0.9 and 1.1 times the speed."))
 @flag("shar", switch(False, "If train came as Shar, leave its data in its shards."))
-@takes(_Jobs)
+@takes(Jobs)
 @_stage
-def fbank(jobs: _Jobs, data: DataDir, tolerance: Tolerance, perturb_speed: bool, shar: bool) -> None:
+def fbank(jobs: Jobs, data: DataDir, tolerance: Tolerance, perturb_speed: bool, shar: bool) -> None:
     """Stage 1: compute 80-bin fbank features."""
     from recipe_guard.data.stages.fbank_stage import run_fbank
 
@@ -142,10 +142,10 @@ def limits(data: DataDir, tolerance: Tolerance, heads: tuple[str, ...], **reques
 
 @click.command()
 @flag("shard_size", automatic(COUNT, "N", "Cuts in a shard: 1,000, or fewer in a small corpus."))
-@takes(_Jobs)
+@takes(Jobs)
 @_data_dir
 @_max_rejected
-def shar(jobs: _Jobs, data_dir: Path, shard_size: int | None, max_rejected: float) -> None:
+def shar(jobs: Jobs, data_dir: Path, shard_size: int | None, max_rejected: float) -> None:
     """Stage 4: shuffle train into lhotse Shar shards."""
     from recipe_guard.data.stages.shar_stage import run_shar
 

@@ -24,7 +24,7 @@ def record_options(data: DataDir) -> None:
     options = {name: _comparable(name, value) for name, value in context.params.items() if name not in _NOT_SHAPING}
     if context.command.name != "limits":
         options.pop("exclude", None)  # the stages before only excuse those ids
-    write_json(_record(data, str(context.command.name)), options)
+    write_json(data.options_of(str(context.command.name)), options)
 
 
 @click.command("check-skipped", hidden=True)
@@ -43,7 +43,7 @@ def check_skipped(
         if name == "train":
             trained = Provenance.load(exp_dir) or Provenance()
             changes += [f"{exp_dir} was trained {change}" for change in trained.changed_options(asked)]
-        elif (path := _record(DataDir(data_dir), name)).exists():
+        elif (path := DataDir(data_dir).options_of(name)).exists():
             before, flags = read_json(path), {each.name: each.opts[0] for each in commands[name].params}
             changed = [key for key, value in asked.items() if key in before and before[key] != _comparable(key, value)]
             changes += [f"{data_dir} was prepared with another {flags[key]}" for key in changed]
@@ -85,10 +85,6 @@ def _comparable(name: str, value: Any) -> Any:
         return str(value.resolve())
     files = sorted(path for path in value.glob("[!.]*") if path.suffix in _LISTS and path.is_file())
     return digest([file_digest(path) for path in files or [value] if path.is_file()] or value.resolve().name)
-
-
-def _record(data: DataDir, command: str) -> Path:
-    return data.state / f"{command}-options.json"
 
 
 COMMANDS = (check_skipped,)

@@ -1,5 +1,6 @@
 """Where things are in a data directory, and the features that it holds."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +11,15 @@ from recipe_guard.common.files import read_json, read_jsonl, reading
 
 FILTERED_SPLITS = ("train", "dev")  # a test set is never filtered
 DEFAULT_BUFFER_SIZE = 2000  # cuts that a reader of shards shuffles among: two usual shards, or some 200 MB
+_AROUND_A_SPLIT_NAME = re.compile(
+    r"^.*cuts_|^.*supervisions_|\.(jsonl?(\.gz)?|tsv|csv|stm|srt|vtt)$|(-\d+-of-\d+.*)?\.parquet$"
+)
+
+
+def split_name_of(source: Path) -> str:
+    """After its folder or file. It may be empty."""
+    stem = _AROUND_A_SPLIT_NAME.sub("", source.name) if source.is_file() else source.resolve().name
+    return re.sub(r"[^\w.-]", "_", stem).lstrip(".")
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,10 @@ class DataDir:
     @property
     def shar_index(self) -> Path:
         return self.shar / "train.json"  # beside the shards, since lhotse takes every file among them for one
+
+    def options_of(self, command: str) -> Path:
+        """Those with which a command of preparation last succeeded."""
+        return self.state / f"{command}-options.json"
 
     def imported_cuts(self, split: str) -> Path:
         return self.root / "manifests" / f"cuts_{split}.jsonl.gz"

@@ -32,3 +32,17 @@ class ImportOptions:
         callback=lambda _, __, name: _CASES[name],
     )
     audio: AudioOptions = field(default_factory=AudioOptions)
+
+
+@dataclass(frozen=True)
+class ImportForModelOptions(ImportOptions):
+    """For a set that a trained model is to read."""
+
+    normalize_case: str | None = option(
+        "auto",
+        click.Choice(["auto", *_CASES]),
+        "Fold case and drop punctuation. auto does as was done to the model's training text.",
+        flag="--normalize-text",
+        callback=lambda _, __, name: _CASES.get(name, name),
+    )
+    allow_empty_text: bool = option(True, bool, "Only train and dev ever lose such utterances.", hidden=True)

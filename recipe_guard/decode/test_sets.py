@@ -48,15 +48,35 @@ def decode_test_sets(
     world_size: int,
     allow_missing: bool,
 ) -> None:
-    data, exp_dir, world_size = DataDir(folders.data_dir), folders.exp_dir, 1 if is_a_rank() else world_size
-    threads = max(1, torch.get_num_threads() // world_size)
-    torch.set_num_threads(1)  # OpenMP's threads do not survive the fork of a worker
-    splits, complaints = choose_splits(data, splits), []
+    data, exp_dir, threads = DataDir(folders.data_dir), folders.exp_dir, leave_threads_to_workers()
+    test_sets = [(data, split) for split in choose_splits(data, splits)]
     decoder = Decoder(TrainedConformer.load(exp_dir, averaging, bpe_model or data.prepared(data.bpe_model)), search)
+    decode_and_score(decoder, decoder.methods(decoding_method), test_sets, exp_dir, world_size, threads, allow_missing)
+
+
+def leave_threads_to_workers() -> int:
+    """How many there were. Call this before loading a model: OpenMP's threads do not survive the fork of a worker."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    return threads
+
+
+def decode_and_score(
+    decoder: Decoder,
+    methods: Sequence[str],
+    test_sets: Sequence[tuple[DataDir, str]],
+    exp_dir: Path,
+    world_size: int,
+    threads: int,
+    allow_missing: bool,
+) -> None:
+    """Each of the `test_sets` is a split of a data directory. The workers share the `threads`."""
+    world_size = 1 if is_a_rank() else world_size
+    threads, complaints = max(1, threads // world_size), []
     # Over gloo, since the GPUs belong to the workers.
     with process_group("gloo", _LONGEST_WAIT_FOR_A_RANK), writing_to(exp_dir / "decode", exp_dir, "decode") as ranks:
         log.info(f"Averaging {', '.join(path.name for path in decoder.model.checkpoints)}.")
-        for method, split in itertools.product(decoder.methods(decoding_method), splits):
+        for method, (data, split) in itertools.product(methods, test_sets):
             of_split = SplitDecoder(decoder, method, data, split, exp_dir)
             if result := of_split.run(ranks, world_size, threads):
                 click.echo(f"{split}, {method}: {headline(result)}")

@@ -17,6 +17,7 @@ from recipe_guard.common.options import Folders, flag_of
 from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
+from recipe_guard.data.text.model_text import record_normalization
 from recipe_guard.guards.options import RunOptions
 from recipe_guard.plugin.batch_size import largest_useful_duration, measure_max_duration, usual_max_duration
 from recipe_guard.plugin.script.patching import parse
@@ -141,6 +142,7 @@ class Recipe:
             self._check_tokenizer()
         else:
             write_bytes(self._exp_dir / "bpe.model", self._data.prepared(self._data.bpe_model).read_bytes())
+            record_normalization(self._data, self._exp_dir)
 
     def _check_tokenizer(self) -> None:
         trained_with, prepared = self._exp_dir / "bpe.model", self._data.prepared(self._data.bpe_model)

@@ -14,6 +14,7 @@ from markupsafe import Markup, escape
 from recipe_guard.common.console import plural
 from recipe_guard.common.files import write_bytes
 from recipe_guard.common.version import __version__
+from recipe_guard.data.evaluation_sets import data_of
 from recipe_guard.report import media, plots
 from recipe_guard.report.facts import Facts
 from recipe_guard.report.saved_batches import SavedBatch, find_batches, read_batches
@@ -80,7 +81,9 @@ def _clips(facts: Facts, batches: list[SavedBatch], room: media.Room) -> dict[tu
     ids = defaultdict(set)
     for split, name in wanted:
         ids[split].add(name)
-    cuts = {split: media.find_cuts(facts.data, split, names) for split, names in ids.items()}
+    cuts = {
+        split: media.find_cuts(data_of(split, facts.exp_dir, facts.data), split, names) for split, names in ids.items()
+    }
     clips = {}
     for split, name in dict.fromkeys(wanted):
         cut, times_on_page = cuts[split].get(name), wanted.count((split, name))

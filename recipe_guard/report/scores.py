@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from recipe_guard.common.files import Json, read_json
+from recipe_guard.data.evaluation_sets import data_of
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.references import Reference, fingerprint, read_references
 from recipe_guard.report.damage import DamagedFiles
@@ -81,7 +82,7 @@ def read_scores(exp_dir: Path, data: DataDir, damage: DamagedFiles) -> list[Scor
             scores.append(score := _read_score(path))
             if (recogs := path.with_name("recogs.txt")).exists():
                 with damage.reading(recogs):
-                    _examine(score, data)
+                    _examine(score, data_of(score.split, exp_dir, data))
     return scores
 
 

@@ -10,6 +10,8 @@ from recipe_guard.common.batch import Batch
 from recipe_guard.common.console import progress
 from recipe_guard.common.errors import ModelFailed, RecipeError, TrainingStopped
 from recipe_guard.common.files import numbered
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.text.model_text import record_normalization
 from recipe_guard.loading.buckets import Buckets
 from recipe_guard.loading.loader import Augmentation
 from recipe_guard.runtime.devices import own_device
@@ -37,6 +39,7 @@ def train(options: TrainOptions) -> None:
         run = Run(options, device, ranks)
         if ranks.rank == 0 and run.position.epoch <= run.num_epochs:
             saving.write_run(options.exp_dir, run.model.settings, run.tokenizer, options.seed, run.precision)
+            record_normalization(DataDir(options.data_dir), options.exp_dir)
         curves = options.exp_dir / "tensorboard" if options.tensorboard and ranks.rank == 0 else None
         monitor = Monitor(curves, run.position.step + 1, options.exp_dir if ranks.rank == 0 else None)
         with closing(monitor):

@@ -48,8 +48,8 @@ def _comes_from_shar(data: DataDir) -> bool:
 
 def _extract(data: DataDir, stage: Stage, perturb_speed: bool, in_place: bool, workers: Workers) -> None:
     imported = {split: list(read_jsonl(data.imported_cuts(split))) for split in data.splits()}
-    staying = {cut["id"]: cut for cut in imported["train"] if in_place and is_as_in_its_shard(cut)}
-    to_compute = imported | {"train": [cut for cut in imported["train"] if cut["id"] not in staying]}
+    staying = {cut["id"]: cut for cut in imported["train"] if is_as_in_its_shard(cut)} if in_place else {}
+    to_compute = imported | {"train": [c for c in imported["train"] if c["id"] not in staying]} if staying else imported
     plan = {split: list(plan_jobs(cuts, 1.0, data)) for split, cuts in to_compute.items()}
     perturbed = []
     if perturb_speed:
@@ -178,7 +178,7 @@ def _with_features(job: FbankJob, cut: Json, result: Json) -> Json:
 
 
 def _warn_of_shared_audio(audio_hashes: dict[str, dict[str, str]]) -> None:
-    trained_on = {audio_hash: name for name, audio_hash in audio_hashes["train"].items()}
+    trained_on = {audio_hash: name for name, audio_hash in audio_hashes.get("train", {}).items()}
     for split, by_id in audio_hashes.items():
         pairs = [f"{name} = {trained_on[audio_hash]}" for name, audio_hash in by_id.items() if audio_hash in trained_on]
         if split != "train" and pairs:

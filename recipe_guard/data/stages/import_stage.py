@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import re
 import unicodedata
 from collections.abc import Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from recipe_guard.common.files import Json, digest, write_json, write_jsonl
 from recipe_guard.data.audio.locations import search_roots
 from recipe_guard.data.audio.tracks import Track
 from recipe_guard.data.foreign_cuts import files_behind, parts
-from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
+from recipe_guard.data.layout import FILTERED_SPLITS, DataDir, split_name_of
 from recipe_guard.data.ledger import printable
 from recipe_guard.data.options import ImportOptions
 from recipe_guard.data.references import Reference, write_references
@@ -37,17 +36,13 @@ log = logging.getLogger(__name__)
 _FEWEST_TO_HOLD_OUT_FROM = 50
 _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 1000
-_AROUND_A_SPLIT_NAME = re.compile(
-    r"^.*cuts_|^.*supervisions_|\.(jsonl?(\.gz)?|tsv|csv|stm|srt|vtt)$|(-\d+-of-\d+.*)?\.parquet$"
-)
 
 
 def name_splits(train: Path, dev: Path | None, tests: Sequence[Path]) -> dict[str, Path]:
     """The first test set is `test`; further ones are named after their folders or files."""
     sources = {"train": train} | ({"dev": dev} if dev else {})
     for number, source in enumerate(tests):
-        stem = _AROUND_A_SPLIT_NAME.sub("", source.name) if source.is_file() else source.resolve().name
-        name = base = re.sub(r"[^\w.-]", "_", stem).lstrip(".") if number else "test"
+        name = base = split_name_of(source) if number else "test"
         copy = 1
         while not name or name in sources or name in FILTERED_SPLITS:
             copy += 1
@@ -63,7 +58,7 @@ def run_import(
     splits = {split: _read(source, split, options, data) for split, source in sources.items()}
     everything = [utterance for utterances in splits.values() for utterance in utterances]
     outcomes = measure(data, everything, options, workers)
-    if "dev" not in splits:
+    if "train" in splits and "dev" not in splits:
         splits = _hold_out_dev(splits)
     _warn_of_shared_ids(splits)
 
@@ -141,7 +136,7 @@ def _hold_out_dev(splits: dict[str, list[Utterance]]) -> dict[str, list[Utteranc
 
 
 def _warn_of_shared_ids(splits: dict[str, list[Utterance]]) -> None:
-    trained_on = {utterance.id for utterance in splits["train"]}
+    trained_on = {utterance.id for utterance in splits.get("train", ())}
     for split, utterances in splits.items():
         if split != "train" and (shared := [u.id for u in utterances if u.id in trained_on]):
             log.warning(

@@ -1,0 +1,60 @@
+"""Scoring a trained model, of either kind, on test sets that were not prepared with its training data."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from recipe_guard.common.errors import UsageError
+from recipe_guard.common.files import locked
+from recipe_guard.common.options import Folders
+from recipe_guard.data.evaluation_sets import EvaluationSet
+from recipe_guard.data.layout import DataDir
+from recipe_guard.data.options import ImportOptions
+from recipe_guard.data.references import read_references
+from recipe_guard.data.stages.fbank_stage import run_fbank
+from recipe_guard.data.stages.import_stage import run_import
+from recipe_guard.data.stages.stage import Tolerance
+from recipe_guard.data.text.model_text import trained_normalization, warn_of_unknown_characters
+from recipe_guard.decode.decoder import Decoder
+from recipe_guard.decode.options import Averaging, SearchOptions
+from recipe_guard.decode.test_sets import decode_and_score, leave_threads_to_workers
+from recipe_guard.deploy.loading import load_model
+from recipe_guard.deploy.options import ModelSources
+from recipe_guard.runtime.launch import is_a_rank
+
+log = logging.getLogger(__name__)
+
+_NO_BUDGET = Tolerance(max_rejected=1)  # what is rejected counts in the score, as deleted
+
+
+def evaluate(
+    folders: Folders,
+    averaging: Averaging,
+    sources: ModelSources,
+    search: SearchOptions,
+    reading: ImportOptions,
+    test: Sequence[Path],
+    decoding_method: Sequence[str],
+    nj: int,
+    world_size: int,
+    allow_missing: bool,
+) -> None:
+    if is_a_rank():
+        raise UsageError("evaluate does not run under torchrun. Start it once, with a --world-size for its workers.")
+    exp_dir, prepared, threads = folders.exp_dir, DataDir(folders.data_dir), leave_threads_to_workers()
+    decoder = Decoder(load_model(exp_dir, averaging, sources), search)
+    methods, pieces = decoder.methods(decoding_method), decoder.tokenizer.pieces
+    if reading.normalize_case == "auto":
+        reading = replace(reading, normalize_case=trained_normalization(exp_dir, pieces))
+    with locked(exp_dir / "evaluate"):
+        splits, test_sets = prepared.splits() if prepared.splits_file.exists() else [], []
+        for source in {path.resolve(): path for path in test}.values():
+            own = EvaluationSet.claim(exp_dir, source, splits)
+            log.info(f"{source} is the set {own.name}. Its ledger is {own.data.ledger(own.name)}.")
+            run_import(own.data, {own.name: source}, reading, nj, _NO_BUDGET)
+            run_fbank(own.data, perturb_speed=False, shar=False, workers=nj, tolerance=_NO_BUDGET)
+            references = read_references(own.data.references(own.name)).values()
+            warn_of_unknown_characters(own.name, (reference.text for reference in references), pieces)
+            test_sets.append((own.data, own.name))
+        decode_and_score(decoder, methods, test_sets, exp_dir, world_size, threads, allow_missing)

@@ -1,0 +1,105 @@
+import json
+import shutil
+
+import pytest
+from builders import WORDS_MODEL, append, kaldi_dir, ledger, score, speak, speech_dir, wav
+from commands import prepare, run
+
+from recipe_guard.common.files import read_json, write_json
+from recipe_guard.data.text.model_text import trained_normalization
+
+
+@pytest.fixture
+def exp(tmp_path):
+    return shutil.copytree(WORDS_MODEL / "exp", tmp_path / "exp")
+
+
+def evaluate(exp, *arguments, code=0):
+    return run("evaluate", "--exp-dir", exp, "--nj", 1, "--test", *arguments, code=code)
+
+
+def contents(*folders):
+    return {path: path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file()}
+
+
+def one_utterance(folder, text, spoken="GO LEFT"):
+    return kaldi_dir(folder, wav_scp=[f"a {wav(folder / 'a.wav', speak(spoken))}"], text=[f"a {text}"])
+
+
+def test_sets_in_any_form_are_scored_beside_what_is_there(tmp_path, exp):
+    data = shutil.copytree(WORDS_MODEL / "data", tmp_path / "data", symlinks=True)
+    before = contents(data, exp / "decode/test")
+    calls = speech_dir(tmp_path / "calls/test", 4)
+    row = {"audio_filepath": str(wav(tmp_path / "memo.wav", speak("YES STOP"))), "text": "YES STOP GO"}
+    (tmp_path / "memos.jsonl").write_text(json.dumps(row))
+    done = evaluate(exp, calls, tmp_path / "memos.jsonl", calls, "--data-dir", data)
+    assert done.out.count("scored 4 of 4") == 2
+    assert (score(exp, split="calls-test")["wer"], score(exp, "ctc-greedy-search", "memos")["deletions"]) == (0, 1)
+    assert list(ledger(exp / "evaluate/calls-test", "calls-test")) == [f"test-00{n}" for n in range(4)]
+    assert contents(data, exp / "decode/test") == before
+
+    done = evaluate(exp, calls, "--decoding-method", "modified_beam_search", "--beam-size", 2)
+    assert "fbank: inputs and options are unchanged" in done.err
+    assert done.out.startswith("calls-test, modified_beam_search: %WER 0.00")
+    assert "calls-test, from greedy_search to modified_beam_search" in run("report", "--exp-dir", exp).out
+
+
+def test_a_set_never_takes_the_name_of_other_results(tmp_path, exp):
+    (exp / "decode/test").rename(exp / "decode/calls")
+    sources = [one_utterance(tmp_path / place / "may/calls", "GO LEFT") for place in "ab"]
+    done = evaluate(exp, *sources, "--decoding-method", "greedy_search")
+    assert [line.partition(",")[0] for line in done.out.splitlines()] == ["may-calls", "may-calls2"]
+    assert evaluate(exp, sources[1]).out.startswith("may-calls2,")
+    assert score(exp, split="calls")["expected"] == 3
+
+
+def test_what_cannot_be_read_is_in_the_ledger_and_counts_as_deleted(tmp_path, exp):
+    calls = one_utterance(tmp_path / "calls", "GO LEFT")
+    append(calls, wav_scp=f"gone {calls}/gone.wav", text="gone YES YES")
+    assert "only 1 of 2 were decoded" in evaluate(exp, calls, code=1).err
+    assert ledger(exp / "evaluate/calls", "calls")["gone"]["status"] == "rejected"
+    assert (score(exp, split="calls")["wer"], score(exp, split="calls")["missing"]) == (50, ["gone"])
+
+    wav(calls / "gone.wav", speak("YES YES"))
+    append(calls, wav_scp=f"new {calls}/a.wav", text="new GO LEFT")
+    assert "%WER 0.00 [ 0 / 6," in evaluate(exp, calls, "--decoding-method", "greedy_search").out
+    stale = [line for line in run("report", "--exp-dir", exp).out.splitlines() if "OUT OF DATE" in line]
+    assert [line.partition(":")[0] for line in stale if "calls" in line] == ["  calls, ctc-greedy-search"]
+
+
+def test_the_text_is_normalised_as_the_models_was(tmp_path, exp):
+    calls, flags = one_utterance(tmp_path / "calls", "Go, left!"), ("--decoding-method", "greedy_search")
+    assert "%WER 0.00" in evaluate(exp, calls, *flags).out  # by its tokenizer, since the first release kept no record
+    write_json(exp / "text.json", {"normalize_text": None})
+    done = evaluate(exp, calls, *flags)
+    assert "%WER 100.00" in done.out
+    assert "the model has no token for 88% of the characters" in done.err
+    assert "%WER 0.00" in evaluate(exp, calls, *flags, "--normalize-text", "upper").out
+
+
+def test_training_records_the_normalisation(tmp_path):
+    prepare(tmp_path / "data", "--train", speech_dir(tmp_path / "train", 6), "--normalize-text", "lower", "--nj", 1)
+    run("train", "--data-dir", tmp_path / "data", "--exp-dir", tmp_path / "exp", "--num-epochs", 1)
+    assert read_json(tmp_path / "exp/text.json") == {"normalize_text": "lower"}
+    assert trained_normalization(tmp_path / "exp", ["A"]) == "lower"
+
+
+@pytest.mark.parametrize(
+    ("pieces", "case"),
+    [
+        ("<blk> <unk> ▁IT ' S", "upper"),
+        ("<0x4A> ▁it 3 . 5", "lower"),
+        ("▁ı i ş", "lower"),
+        ("北 京 <unk>", "upper"),
+        ("▁It s", None),
+        ("▁U . S", None),
+        ("北 京 。", None),
+    ],
+)
+def test_without_a_record_the_tokenizer_shows_the_normalisation(tmp_path, pieces, case):
+    assert trained_normalization(tmp_path, pieces.split()) == case
+
+
+def test_a_wrong_folder_is_refused_before_anything_is_written(tmp_path):
+    assert "has no epoch-N.pt" in evaluate(tmp_path / "none", one_utterance(tmp_path / "calls", "GO"), code=1).err
+    assert not (tmp_path / "none").exists()
