@@ -5,7 +5,7 @@
 #   ./run.sh --train SRC --test SRC --icefall-recipe DIR [options] [-- flags for DIR/train.py]
 #   ./run.sh --recipe demo|an4|librispeech [--corpus-dir DIR]
 #
-# Stages: 0 prepare, 1 train, 2 decode, 3 report. The same command resumes an interrupted run.
+# Stages: 0 prepare, 1 train, 2 decode, 3 export and report. The same command resumes an interrupted run.
 
 # shellcheck disable=SC2034,SC2154  # `recipe_guard` reads the options by name, and prepare.sh declares some
 set -euo pipefail
@@ -39,6 +39,9 @@ epoch=auto           # The last epoch to decode with
 avg=auto             # How many epochs to average
 allow_missing=false  # Exit 0 even if test utterances could not be decoded. They still count
 suspects=true        # Rank the training transcripts by how badly the model fits them
+export=false         # Write files for sherpa-onnx in stage 3, and prove them on the test sets
+int8=false           # Also export with 8-bit weights
+tolerance=1          # The percentage of words that the export may change
 # End of options
 
 train_flags=() # a recipe's further flags for training
@@ -48,6 +51,7 @@ inner_script=$root/prepare.sh
 parse_options_over_recipe "$@"
 [[ -z $icefall_recipe || -f $icefall_recipe/train.py ]] || die_of_usage "--icefall-recipe $icefall_recipe has no train.py"
 [[ -z $icefall_recipe || ($guards == true && $shar == false) ]] || die_of_usage "--icefall-recipe takes neither --guards nor --shar"
+[[ $int8 == false || $export == true ]] || die_of_usage "--int8 true needs --export true"
 
 train() {
   if [[ -n $icefall_recipe ]]; then
@@ -68,6 +72,7 @@ decode() {
 # Now, and not after hours of preparing or training.
 ((stage >= 1)) || ! runs_stage 1 || train --check-options
 ((stage >= 2)) || ! runs_stage 2 || decode --check-options
+[[ $export == false ]] || ! runs_stage 3 || recipe_guard export --check-options
 ((stage < 1)) || check_skipped import fbank bpe limits shar
 ((stage < 2)) || check_skipped train
 
@@ -98,6 +103,11 @@ if runs_stage 3; then
   log "Stage 3: report"
   if [[ $suspects == true && -z $icefall_recipe && -f $exp_dir/run.json ]]; then
     recipe_guard suspects || [[ -z $signalled ]] # the report can do without them
+  fi
+  if [[ $export == true ]]; then
+    running='export'
+    recipe_guard export
+    running=
   fi
   recipe_guard report
 fi

@@ -82,7 +82,9 @@ def suspects(data_dir: Path, exp_dir: Path, top: int | None, max_duration: float
 @click.command()
 @takes(Folders, "data_dir", "exp_dir")
 @click.option(
-    "--failed-stage", type=click.Choice(["prepare", "train", "decode"]), help="The stage that has just failed, if any."
+    "--failed-stage",
+    type=click.Choice(["prepare", "train", "decode", "export"]),
+    help="The stage that has just failed, if any.",
 )
 @takes(Policy, "max_rejected")
 @takes(CoverageOptions, "allow_missing")
@@ -93,7 +95,7 @@ def report(data_dir: Path, exp_dir: Path, failed_stage: str | None, max_rejected
     from recipe_guard.report.summary import summarize
     from recipe_guard.report.verdict import judge
 
-    if failed_stage and any(map(is_locked, (data_dir, exp_dir, exp_dir / "decode"))):
+    if failed_stage and any(map(is_locked, (data_dir, exp_dir, exp_dir / "decode", exp_dir / "export"))):
         raise RecipeError("Another run is under way in these folders, so its report is left as it is.")
     facts = gather(DataDir(data_dir), exp_dir, failed_stage)
     if facts.is_empty and not failed_stage:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import click
@@ -11,6 +12,7 @@ from recipe_guard.common.options import FOLDER, Folders, check_options, takes
 from recipe_guard.data.layout import DataDir
 from recipe_guard.decode.options import Averaging
 from recipe_guard.deploy.export.options import ExportOptions, require_export_extra
+from recipe_guard.deploy.export.record import USUAL_FOLDER
 from recipe_guard.deploy.options import ModelSources
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,10 @@ def export(
 ) -> None:
     """Write files for sherpa-onnx, decode the test sets with it, and exit 1 unless it agrees with the checkpoint."""
     require_export_extra()
+    if sources.icefall_recipe:
+        from recipe_guard.plugin.trained.zipformer_tracing import require_zipformer
+
+        require_zipformer(sources.icefall_recipe)
     if check_options:
         return
     from recipe_guard.deploy.export.exporting import Exporter
@@ -44,8 +50,9 @@ def export(
     from recipe_guard.scoring.coverage import choose_splits
 
     data = DataDir(data_dir) if data_dir else _usual_data(exp_dir, is_needed=bool(splits))
-    test_sets = [(data, split) for split in choose_splits(data, splits)] if data else []
-    Exporter(load_model(exp_dir, averaging, sources), options).run(out_dir or exp_dir / "export", test_sets)
+    with data.in_use() if data else nullcontext():
+        test_sets = [(data, split) for split in choose_splits(data, splits)] if data else []
+        Exporter(load_model(exp_dir, averaging, sources), options).run(out_dir or exp_dir / USUAL_FOLDER, test_sets)
 
 
 def _usual_data(exp_dir: Path, is_needed: bool) -> DataDir | None:

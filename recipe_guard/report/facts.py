@@ -11,6 +11,7 @@ from recipe_guard.report.comparisons import MethodComparison, compare_methods
 from recipe_guard.report.corpus import Corpus, read_corpus
 from recipe_guard.report.damage import DamagedFiles
 from recipe_guard.report.events import Events, read_events
+from recipe_guard.report.exports import Export, read_exports
 from recipe_guard.report.scores import Score, read_scores, unfinished_decodings
 from recipe_guard.suspects.listing import RANKING_FILE, Ranking, read_ranking
 
@@ -28,6 +29,7 @@ class Facts:
     comparisons: list[MethodComparison]
     unfinished_decodings: list[str]
     ranking: Ranking | None
+    exports: list[Export]
     has_other_tokenizer: bool
     damage: DamagedFiles
 
@@ -84,6 +86,7 @@ def gather(data: DataDir, exp_dir: Path, failed_stage: str | None = None) -> Fac
         compare_methods(scores),
         unfinished_decodings(exp_dir),
         ranking,
+        read_exports(exp_dir, history.trained_until, damage),
         has_other_tokenizer,
         damage,
     )

@@ -36,5 +36,9 @@ def summarize(facts: Facts, verdict: Conclusion) -> Iterator[str]:
     for each in facts.comparisons:
         yield f"  {each.score.split}, from {each.baseline.method} to {each.score.method}. {each.sentence}"
 
+    for export in facts.exports:
+        yield f"\nExport ({export.folder}): {'OUT OF DATE' if export.why_stale else export.record.status}"
+        yield from (f"  {headline}" for headline in export.headlines)
+
     yield f"\n{verdict.title}."
     yield from (f"  {sentence}" for sentence in (*verdict.reasons, *verdict.cautions))

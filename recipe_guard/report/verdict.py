@@ -47,6 +47,9 @@ def _outcome(facts: Facts, over_budget: list[str], allow_missing: bool) -> tuple
     if failed == "decode":
         older = ["The scores below may be from an earlier run."] if scores else []
         return "failed", "Decoding failed", [*_unfinished_decoding(facts), _SEE_OUTPUT, *older]
+    if failed == "export":
+        problems = [problem for export in facts.exports if not export.why_stale for problem in export.record.problems]
+        return "failed", "The export failed", problems or [_SEE_OUTPUT]
     if scores:
         splits = list(dict.fromkeys(score.split for score in scores))
         return "done", f"Every utterance of {some(splits)} is scored", []
@@ -115,6 +118,9 @@ def _cautions(facts: Facts) -> Iterator[str]:
             yield f"{facts.data.root} holds no prepared data, so the scores were not checked against the test sets."
     if facts.has_other_tokenizer:
         yield f"{facts.exp_dir} was trained with another tokenizer than {facts.data.root} has now."
+    for export in facts.exports:
+        if not (facts.failed_stage == "export" and export.record.problems):  # the title has said so
+            yield from export.cautions
     yield from facts.damage
 
 

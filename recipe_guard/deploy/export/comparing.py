@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import soxr
-import torch
 
 from recipe_guard.common.console import progress
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.faults import Unusable
 from recipe_guard.common.features import SAMPLE_RATE
-from recipe_guard.common.files import Json
+from recipe_guard.common.files import Json, read_jsonl
 from recipe_guard.data.audio.channels import Samples, mix_down
-from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import audio_sources, build_cut, load_cut
 from recipe_guard.data.layout import DataDir
+from recipe_guard.data.references import read_references
 from recipe_guard.data.shar.shards import read_entry
 from recipe_guard.data.sources.shar import Origin
 from recipe_guard.decode.decoder import Decoder
@@ -24,7 +25,6 @@ from recipe_guard.deploy.export.sherpa_process import SherpaProcess
 from recipe_guard.deploy.export.variants import Variant
 from recipe_guard.loading.loader import load_features
 from recipe_guard.runtime.failures import describe
-from recipe_guard.scoring.coverage import Coverage
 from recipe_guard.scoring.error_rates import ErrorRate, align, score
 
 _GREEDY_SEARCH = {METHODS[method]: method for method in DEFAULT_METHODS}
@@ -41,15 +41,18 @@ def compare(
     data: DataDir, split: str, decoder: Decoder, sherpas: Mapping[Variant, SherpaProcess]
 ) -> tuple[list[Comparison], dict[str, str]]:
     """A comparison for each variant, and why each utterance that they leave out could not be compared."""
-    coverage, table = Coverage.of_prepared(data, split), CutTable.read(data.prepared(data.cuts(split)))
-    left_out = dict.fromkeys(sorted(coverage.texts.keys() - set(table.ids)), "was lost in preparation.")
+    transcripts = {name: each.text for name, each in read_references(data.prepared(data.references(split))).items()}
+    # A cut that was mixed, or that came from a shard, knows its audio only as it was imported.
+    with_audio, with_features = (_by_id(data.prepared(path)) for path in (data.imported_cuts(split), data.cuts(split)))
+    prepared = with_audio.keys() & with_features.keys()
+    left_out = {name: "was lost in preparation." for name in transcripts if name not in prepared}
     by_checkpoint: dict[str, dict[str, str]] = {head: {} for head in decoder.model.heads}
     by_sherpa, audio_seconds = {variant: _Heard() for variant in sherpas}, 0.0
-    rows = [row for row, name in enumerate(table.ids) if name in coverage.texts]
-    for row in progress(rows, f"{split}, sherpa-onnx", len(rows)):
-        name, cut = table.ids[row], table.cut(row)
+    names = [name for name in transcripts if name in prepared]
+    for name in progress(names, f"{split}, sherpa-onnx", len(names)):
         try:
-            samples, texts = _samples(cut), dict(_checkpoint_texts(decoder, cut))
+            _require_short(with_features[name])
+            samples, texts = _samples(with_audio[name]), dict(_checkpoint_texts(decoder, with_features[name]))
         except Unusable as fault:
             left_out[name] = fault.detail
             continue
@@ -59,7 +62,7 @@ def compare(
         for variant, heard in by_sherpa.items():
             heard.texts[name], seconds = sherpas[variant].transcribe(samples, name)
             heard.seconds += seconds
-    references = {name: text for name, text in coverage.texts.items() if name not in left_out}
+    references = {name: text for name, text in transcripts.items() if name not in left_out}
     return [
         _comparison(split, variant, references, by_checkpoint[variant.head], heard, audio_seconds)
         for variant, heard in by_sherpa.items()
@@ -67,13 +70,18 @@ def compare(
     ], left_out
 
 
-def _samples(cut: Json) -> Samples:
-    if cut.get("duration", 0) > _LONGEST_SECONDS:
+def _by_id(manifest: Path) -> dict[str, Json]:
+    return {cut["id"]: cut for cut in read_jsonl(manifest)}
+
+
+def _require_short(cut: Json) -> None:
+    if cut["duration"] > _LONGEST_SECONDS:
         raise Unusable("too_long", f"lasts {cut['duration']:.0f} s, and the limit is {_LONGEST_SECONDS} s.")
+
+
+def _samples(cut: Json) -> Samples:
     if (origin := Origin.of(cut)) and (origin := origin.of_audio()):
-        in_shard = build_cut(cut)
-        in_shard.recording = read_entry(origin.shard.fields["recording"], origin.index)
-        channels, rate = load_cut(cut, features=False, stored=in_shard)
+        channels, rate = load_cut(cut, features=False, stored=_from_shard(cut, origin))
     elif audio_sources(cut):
         channels, rate = load_cut(cut, features=False)
     else:
@@ -81,10 +89,19 @@ def _samples(cut: Json) -> Samples:
     return soxr.resample(mix_down(channels), rate, SAMPLE_RATE)
 
 
+def _from_shard(cut: Json, origin: Origin) -> Any:
+    with_data = build_cut(cut)
+    try:
+        with_data.recording = read_entry(Path(origin.tar), origin.index)
+    except Exception as error:  # tar and JSON each fail in ways of their own
+        raise Unusable("shard_damaged", f"has audio that cannot be read from its shard ({describe(error)}).") from None
+    return with_data
+
+
 def _checkpoint_texts(decoder: Decoder, cut: Json) -> Iterator[tuple[str, str]]:
     """Alone, as sherpa-onnx gets it: a Zipformer's output depends a little on the padding of its batch."""
     try:
-        features: torch.Tensor = load_features(build_cut(cut))
+        features = load_features(build_cut(cut))
     except Exception as error:  # each of lhotse's storage backends has errors of its own
         raise Unusable("features_unreadable", f"has features that cannot be loaded ({describe(error)}).") from None
     for head in decoder.model.heads:

@@ -108,7 +108,7 @@ class Exporter:
 
 def _streaming_form(model: TrainedModel, options: ExportOptions) -> StreamingZipformer | None:
     if isinstance(model, IcefallModel):
-        require_zipformer(model)
+        require_zipformer(model.recipe.script.parent)
         if model.is_causal:
             return StreamingZipformer(model, options.chunk_size, options.left_context_frames)
     if options.chunk_size or options.left_context_frames:

@@ -8,7 +8,7 @@ from typing import Literal
 from recipe_guard.common.files import Json, read_json, write_json
 
 RECORD_FILE = "export.json"
-FAILED_FOLDER = "failed"
+USUAL_FOLDER, FAILED_FOLDER = "export", "failed"  # in EXP, and in an export's folder
 
 _FEWEST_TO_FAIL = 3  # differing utterances: rounding alone can tip a close call or two
 
@@ -45,7 +45,7 @@ class Comparison:
 
     @property
     def speed(self) -> float:
-        return self.audio_seconds / self.sherpa_onnx_seconds
+        return self.audio_seconds / max(self.sherpa_onnx_seconds, 1e-6)
 
     @property
     def headline(self) -> str:

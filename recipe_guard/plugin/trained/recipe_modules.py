@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from unittest import mock
+
+import torch
 
 from recipe_guard.losses.backend import import_k2
 from recipe_guard.plugin import k2_shim
@@ -31,6 +34,8 @@ class RecipeModules:
             self.importable(),
             explaining_import_errors(self.script.with_name(f"{name}.py")),
             warnings.catch_warnings(action="ignore", category=FutureWarning),
+            # train.py sets both as it is imported, and the second can be set only once in a process.
+            mock.patch.multiple(torch, set_num_threads=mock.DEFAULT, set_num_interop_threads=mock.DEFAULT),
         ):
             return importlib.import_module(name)
 

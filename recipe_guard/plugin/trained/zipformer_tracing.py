@@ -1,6 +1,7 @@
 """A Zipformer's encoder in the forms that sherpa-onnx calls: on a whole utterance, or on one chunk with its caches."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ _FRAMES_BEYOND_A_CHUNK = 13  # of input: subsampling uses up 7, and the ConvNeXt
 _CACHES = {"key": 1, "nonlin_attn": 1, "val1": 1, "val2": 1, "conv1": 0, "conv2": 0}
 
 
-def require_zipformer(model: IcefallModel) -> None:
-    if type(model.module.encoder).__name__ != "Zipformer2":
+def require_zipformer(recipe: Path) -> None:
+    """By the recipe's source, so that run.sh can ask before it trains."""
+    if not (source := recipe / "zipformer.py").is_file() or b"class Zipformer2(" not in source.read_bytes():
         raise UsageError(
-            f"The encoder of {model.recipe.script} is a {type(model.module.encoder).__name__}, and of icefall's only "
-            "Zipformer2 can be exported here. Run that recipe's export-onnx.py under `recipe-guard exec`."
+            f"{recipe} has no Zipformer2, the only encoder of icefall's that can be exported here. "
+            "Run that recipe's own export-onnx.py under `recipe-guard exec`."
         )
 
 

@@ -1,0 +1,101 @@
+"""The export of icefall's Zipformer. Its weights are random, so scores are compared as well as words."""
+
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from builders import speak
+from commands import run
+
+from recipe_guard.common.errors import UsageError
+from recipe_guard.common.files import read_json, write_json
+from recipe_guard.data.audio.fbank import fbank
+from recipe_guard.decode.options import Averaging
+from recipe_guard.deploy.export.sherpa_process import SherpaProcess
+from recipe_guard.deploy.loading import load_model
+from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.plugin.trained.recipe_modules import RecipeModules
+from recipe_guard.plugin.trained.zipformer_tracing import StreamingZipformer
+
+pytestmark = pytest.mark.skipif(not os.environ.get("ICEFALL_ROOT"), reason="needs ICEFALL_ROOT")
+SCRIPT = Path(os.environ.get("ICEFALL_ROOT", ""), "egs/librispeech/ASR/zipformer/train.py")
+FLAGS = """--num-encoder-layers 1,1 --downsampling-factor 1,4 --feedforward-dim 32,32 --num-heads 2,1
+    --encoder-dim 16,32 --encoder-unmasked-dim 16,16 --cnn-module-kernel 7,5 --query-head-dim 8 --value-head-dim 4
+    --pos-dim 8 --decoder-dim 16 --joiner-dim 16 --use-ctc 1"""
+
+
+def untrained(exp, data, *flags):
+    exp.mkdir()
+    tokenizer = Tokenizer.load(shutil.copy(data / "lang_bpe/bpe.model", exp / "bpe.model"))
+    modules = RecipeModules(SCRIPT)
+    train = modules.get("train")
+    params = train.get_params()
+    params.update(vars(train.get_parser().parse_args([*FLAGS.split(), *flags])), blank_id=0, vocab_size=len(tokenizer))
+    torch.manual_seed(0)
+    with modules.importable():
+        weights = train.get_model(params).state_dict()
+    for name, weight in weights.items():
+        if name.startswith("encoder.") and weight.dim() > 1:  # as it is, a layer starts close to the identity
+            weight.normal_(std=weight[0].numel() ** -0.5)
+        if name.endswith(("output_linear.bias", "ctc_output.1.bias")):
+            weight[1:3] = -100  # sherpa-onnx spells <sos/eos> and <unk> in its own way
+    torch.save({**params, "env_info": None, "model": weights}, exp / "epoch-1.pt")
+    write_json(exp / "recipe.json", {"script": str(SCRIPT)})
+    return exp
+
+
+def export(exp, data, *flags):
+    """Random weights make many close calls, which the noise of compressed features tips."""
+    done = run("export", "--exp-dir", exp, "--data-dir", data, "--tolerance", 1000, *flags)
+    session = onnxruntime.InferenceSession(exp / "export/ctc.onnx")
+    return read_json(exp / "export/export.json"), session, done.out.partition("at any rate:")[2]
+
+
+def checkpoints_scores(model, *features):
+    with torch.no_grad():
+        batch = torch.tensor(np.stack(features))
+        return model.ctc_log_probs(model.forward_encoder(batch, torch.tensor([batch.size(1)] * len(batch)))[0]).numpy()
+
+
+def test_whole_utterances_of_any_length(prepared, tmp_path):
+    record, session, _ = export(exp := untrained(tmp_path / "exp", prepared), prepared)
+    assert (record["status"], record["streaming"]) == ("proven", None)
+    assert [(each["head"], each["equal"] >= 9) for each in record["comparisons"]] == [
+        ("transducer", True),
+        ("ctc", True),
+    ]
+    model, speech = load_model(exp, Averaging()), np.tile(fbank(np.float32(speak("GO LEFT YES"))), (40, 1))
+    for frames in (*range(9, 26), 4100):  # each remainder of the downsampling, and beyond the table of positions
+        scores = session.run(None, {"x": speech[None, :frames], "x_lens": [frames]})[0]
+        np.testing.assert_allclose(scores, checkpoints_scores(model, speech[:frames]), atol=1e-3)
+
+
+def test_a_causal_model_streams(prepared, tmp_path):
+    exp = untrained(tmp_path / "exp", prepared, "--causal", "1")
+    record, session, lines = export(exp, prepared, "--chunk-size", 8, "--left-context-frames", 20)
+    assert (record["status"], record["streaming"]) == ("proven", {"chunk_size": 8, "left_context_frames": 16})
+
+    model, samples = load_model(exp, Averaging()), np.float32(speak("GO LEFT YES STOP RIGHT"))
+    for sizes, message in (((6, 64), "a multiple of 4"), ((4, 4), "at least 8")):
+        with pytest.raises(UsageError, match=message):
+            StreamingZipformer(model, *sizes)
+    streaming, batch = StreamingZipformer(model, 8, 16), np.stack([fbank(samples), fbank(samples[::-1].copy())])
+    states, chunks = {name: state.numpy() for name, state, _ in streaming.first_states(2)}, []
+    for start in range(0, batch.shape[1] - streaming.input_frames, 16):
+        scores, *new = session.run(None, {"x": batch[:, start : start + streaming.input_frames]} | states)
+        states = dict(zip(states, new, strict=True))
+        chunks.append(scores)
+    streamed = np.concatenate(chunks, 1)
+    np.testing.assert_allclose(streamed, checkpoints_scores(model, *batch)[:, : streamed.shape[1]], atol=1e-3)
+
+    # An untrained model spells silence too, so the ends differ.
+    labels = torch.tensor(streamed[0].argmax(1)).unique_consecutive()
+    beginning = model.tokenizer.decode(labels[labels != 0].tolist())
+    with closing(SherpaProcess("ctc", lines)) as sherpa:
+        assert len(beginning) > 10
+        assert sherpa.transcribe(samples, "speech")[0].startswith(beginning)
