@@ -6,18 +6,32 @@ The public API is the names below and `recipe_guard.losses.builtin`. Every other
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from recipe_guard.common.errors import TrainingStopped
+from recipe_guard.common.errors import RecipeError, TrainingStopped
 from recipe_guard.common.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from recipe_guard.common.faults import Fault
     from recipe_guard.data.shar.indexing import forbid_lazy_indexing
+    from recipe_guard.deploy.recognizer import Recognizer
+    from recipe_guard.deploy.transcript import Transcript, Word
     from recipe_guard.guards.dataset import GuardedDataset
     from recipe_guard.guards.guard import Guard
     from recipe_guard.guards.policy import Policy
     from recipe_guard.loading.shar_loader import shar_loader
 
-__all__ = ["Fault", "Guard", "GuardedDataset", "Policy", "TrainingStopped", "forbid_lazy_indexing", "shar_loader"]
+__all__ = [
+    "Fault",
+    "Guard",
+    "GuardedDataset",
+    "Policy",
+    "RecipeError",
+    "Recognizer",
+    "TrainingStopped",
+    "Transcript",
+    "Word",
+    "forbid_lazy_indexing",
+    "shar_loader",
+]
 
 # Loaded on first use: they need torch, which takes seconds to import.
 _HOMES = {
@@ -25,6 +39,9 @@ _HOMES = {
     "Guard": "guards.guard",
     "GuardedDataset": "guards.dataset",
     "Policy": "guards.policy",
+    "Recognizer": "deploy.recognizer",
+    "Transcript": "deploy.transcript",
+    "Word": "deploy.transcript",
     "forbid_lazy_indexing": "data.shar.indexing",
     "shar_loader": "loading.shar_loader",
 }

@@ -4,7 +4,18 @@ import sys
 
 import click
 
-from recipe_guard.cli import audit, decoding, evaluation, exporting, pipeline, plugin, preparation, skipped, training
+from recipe_guard.cli import (
+    audit,
+    decoding,
+    deploying,
+    evaluation,
+    exporting,
+    pipeline,
+    plugin,
+    preparation,
+    skipped,
+    training,
+)
 from recipe_guard.common.console import log_to_console
 from recipe_guard.common.errors import exiting_on_errors
 from recipe_guard.common.version import __version__
@@ -24,7 +35,7 @@ def cli(context: click.Context, offered: tuple[tuple[str, str], ...]) -> None:
     context.default_map = {name: defaults}
 
 
-for _module in (pipeline, preparation, training, decoding, evaluation, exporting, plugin, audit, skipped):
+for _module in (pipeline, preparation, training, decoding, deploying, evaluation, exporting, plugin, audit, skipped):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 

@@ -1,7 +1,5 @@
 """Decoding and scoring."""
 
-import logging
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +9,6 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.options import COUNT, EXISTING_FILE, FOLDER, Folders, check_options, takes
 from recipe_guard.decode.options import METHODS, Averaging, SearchOptions
 from recipe_guard.scoring.options import CoverageOptions
-
-log = logging.getLogger(__name__)
 
 splits_option = click.option(
     "--split", "splits", multiple=True, help="dev or a test set. May be repeated. [default: the test sets]"
@@ -73,31 +69,4 @@ def score(ref: Path, hyp: Path, utt2spk: Path | None, out_dir: Path | None, allo
         raise RecipeError(" ".join(complaints))
 
 
-@click.command()
-@click.argument("audio", type=EXISTING_FILE, nargs=-1, required=True)
-@takes(Folders, "exp_dir")
-@takes(Averaging)
-@takes(SearchOptions)
-@click.option("--decoding-method", type=click.Choice(list(METHODS)), help="[default: a greedy search]")
-def transcribe(
-    averaging: Averaging, search: SearchOptions, audio: tuple[Path, ...], exp_dir: Path, decoding_method: str | None
-) -> None:
-    """Print each audio file's name and, after a tab, its text."""
-    from recipe_guard.decode.decoder import Decoder
-    from recipe_guard.decode.transcribe import transcribe_file
-    from recipe_guard.deploy.loading import load_model
-
-    decoder = Decoder(load_model(exp_dir, averaging), search)
-    method = decoder.methods([decoding_method] if decoding_method else [])[0]
-    decoder.model.move_to_device()
-    failures = 0
-    for path in audio:
-        try:
-            click.echo(f"{path}\t{transcribe_file(decoder, method, path)}")
-        except RecipeError as error:
-            log.error(error)
-            failures += 1
-    sys.exit(1 if failures else 0)
-
-
-COMMANDS = (decode, score, transcribe)
+COMMANDS = (decode, score)

@@ -20,6 +20,7 @@ from recipe_guard.runtime.failures import is_out_of_memory
 from recipe_guard.runtime.halving import in_halves
 
 _CHUNK_SECONDS = (8.0, 30.0)  # the longest training utterance, within these bounds
+_WIDEST_MARGIN_FRAMES = 200
 
 
 class TransducerHead(Protocol):
@@ -97,8 +98,8 @@ class TrainedModel(ABC):
 
 
 def plan_chunks(frames: int, chunk_frames: int) -> list[tuple[slice, slice]]:
-    """Each chunk's input frames, and which of its output frames to keep. Neighbours overlap by a third."""
-    margin = chunk_frames // 6 // SUBSAMPLING
+    """Each chunk's input frames, and which of its output frames to keep. Neighbours overlap by a third, up to 4 s."""
+    margin = min(chunk_frames // 6, _WIDEST_MARGIN_FRAMES) // SUBSAMPLING
     stride = chunk_frames // SUBSAMPLING - 2 * margin
     plan, start = [], 0
     while True:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from recipe_guard.common.options import EXISTING_FILE, EXISTING_FOLDER, option
+from recipe_guard.common.options import EXISTING_FILE, EXISTING_FOLDER, POSITIVE, option
 
 
 @dataclass(frozen=True)
@@ -14,3 +14,9 @@ class ModelSources:
     icefall_recipe: Path | None = option(
         None, EXISTING_FOLDER, "The folder with the train.py of an icefall model. [default: the one that EXP names]"
     )
+
+
+@dataclass(frozen=True)
+class SegmentOptions:
+    max_segment_duration: float = option(10.0, POSITIVE, "Seconds. Only a single word can be longer.")
+    gap_cost: float = option(8.0, POSITIVE, "In nats, to leave a stretch out. Raise it to trust the transcript more.")

@@ -1,7 +1,8 @@
 """A sentencepiece model with icefall's special symbols."""
 
+import codecs
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from operator import iadd
 from pathlib import Path
 
@@ -69,3 +70,24 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return " ".join(self._processor.decode(list(tokens)).split())
+
+    def encode_with_surfaces(self, text: str) -> tuple[list[int], list[str]]:
+        """An unknown token has the characters that it stands for."""
+        tokens, pieces = self._processor.encode(text), self._processor.encode(text, out_type=str)
+        rows = zip(tokens, pieces, self.surfaces(tokens), strict=True)
+        return tokens, [piece.replace(_SPACE, " ") if token == self.unknown_id else own for token, piece, own in rows]
+
+    def surfaces(self, tokens: Sequence[int]) -> list[str]:
+        """What each token adds to the text. Of tokens that spell a character in bytes, the last has it."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return [decoder.decode(self._surface_bytes[token]) for token in tokens]
+
+    @cached_property
+    def _surface_bytes(self) -> list[bytes]:
+        def surface(token: int, piece: str) -> bytes:
+            if self._processor.is_byte(token):
+                return bytes([int(piece[1:-1], 16)])
+            is_special = token == self.unknown_id or self._processor.is_control(token)
+            return str(self._processor.decode([token]) if is_special else piece.replace(_SPACE, " ")).encode()
+
+        return [surface(token, piece) for token, piece in enumerate(self.pieces)]

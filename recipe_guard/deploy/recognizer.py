@@ -1,0 +1,74 @@
+"""The Python interface to a trained model."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import cast, overload
+
+import torch
+
+from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.features import SAMPLE_RATE
+from recipe_guard.decode.decoder import Decoder
+from recipe_guard.decode.options import METHODS, Averaging, SearchOptions
+from recipe_guard.deploy.loading import load_model
+from recipe_guard.deploy.options import ModelSources
+from recipe_guard.deploy.transcriber import Transcriber
+from recipe_guard.deploy.transcript import Transcript
+from recipe_guard.deploy.waveforms import Audio
+
+StrPath = str | os.PathLike[str]
+
+
+class Recognizer:
+    """The model of an experiment folder, whether that is this recipe's Conformer or an icefall recipe's.
+
+    The keywords are the options of `recipe-guard transcribe`. `device` is by default the first GPU, if there is one.
+    """
+
+    def __init__(
+        self,
+        exp_dir: StrPath,
+        *,
+        decoding_method: str | None = None,
+        beam_size: int = SearchOptions.beam_size,
+        epoch: int | None = None,
+        avg: int | None = None,
+        device: str | torch.device | None = None,
+        bpe_model: StrPath | None = None,
+        icefall_recipe: StrPath | None = None,
+    ) -> None:
+        if decoding_method not in (None, *METHODS):
+            raise UsageError(f"decoding_method is {decoding_method!r}, and must be one of {', '.join(METHODS)}.")
+        for name, count in {"beam_size": beam_size, "epoch": epoch, "avg": avg}.items():
+            if count is not None and count < 1:
+                raise UsageError(f"{name} is {count}, and must be at least 1.")
+        sources = ModelSources(*(Path(path) if path else None for path in (bpe_model, icefall_recipe)))
+        model = load_model(Path(exp_dir), Averaging(epoch, avg), sources)
+        if device is None:
+            model.move_to_device()
+        else:
+            model.module.to(device)
+        self._transcriber = Transcriber(Decoder(model, SearchOptions(beam_size=beam_size)), decoding_method)
+
+    @overload
+    def transcribe(self, audio: Audio, sample_rate: float = ...) -> Transcript: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def transcribe(self, audio: Iterable[Audio], sample_rate: float = ...) -> list[Transcript]: ...
+
+    def transcribe(
+        self, audio: Audio | Iterable[Audio], sample_rate: float = SAMPLE_RATE
+    ) -> Transcript | list[Transcript]:
+        """A path or an array of samples gives a transcript. A list of them gives a list, and is decoded in batches.
+
+        `sample_rate` is that of the arrays. Audio that cannot be used raises a `RecipeError` that names it.
+        """
+        if isinstance(audio, str | bytes) or hasattr(audio, "shape") or not isinstance(audio, Iterable):
+            return self.transcribe([cast(Audio, audio)], sample_rate)[0]
+        transcripts = []
+        for result in self._transcriber.transcribe(audio, sample_rate):
+            if isinstance(result, RecipeError):
+                raise result
+            transcripts.append(result)
+        return transcripts

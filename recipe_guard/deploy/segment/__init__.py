@@ -1,0 +1,1 @@
+"""Cutting long recordings with plain transcripts into short utterances."""

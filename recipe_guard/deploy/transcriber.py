@@ -1,0 +1,99 @@
+"""From any number of recordings, of any length, to their transcripts."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.faults import Unusable
+from recipe_guard.common.features import FRAME_SECONDS, SAMPLE_RATE
+from recipe_guard.data.audio.channels import Samples
+from recipe_guard.decode.decoder import Decoder, Hypothesis
+from recipe_guard.deploy.chunks import Chunk, JoinedPath, read_chunks
+from recipe_guard.deploy.transcript import Transcript, Word
+from recipe_guard.deploy.waveforms import Audio, open_waveform
+from recipe_guard.deploy.words import spell_words, word_times
+from recipe_guard.loading.buckets import longest_first
+from recipe_guard.runtime.failures import describe
+from recipe_guard.runtime.halving import in_halves
+
+_BATCHES_READ_AHEAD = 6  # so that chunks of like length can share a batch
+
+
+@dataclass
+class _Recording:
+    name: str
+    seconds: float = 0.0
+    tokens: JoinedPath = field(default_factory=JoinedPath)
+    loudness: list[Samples] = field(default_factory=list)
+    error: RecipeError | None = None
+
+
+class Transcriber:
+    def __init__(self, decoder: Decoder, method: str | None) -> None:
+        self._decoder, self._method = decoder, decoder.methods([method] if method else [])[0]
+
+    def transcribe(
+        self, audio: Iterable[Audio], sample_rate: float = SAMPLE_RATE
+    ) -> Iterator[Transcript | RecipeError]:
+        """In order, each as soon as it is known. A recording that fails costs only itself."""
+        read, waiting, frames = deque[_Recording](), list[tuple[_Recording, Chunk]](), 0
+        for number, each in enumerate(audio):
+            recording = _Recording(os.fspath(each) if isinstance(each, str | os.PathLike) else f"Audio {number}")
+            for chunk in self._read(recording, each, sample_rate):
+                waiting.append((recording, chunk))
+                frames += len(chunk.features)
+                if frames * FRAME_SECONDS >= _BATCHES_READ_AHEAD * self._decoder.options.batch_seconds:
+                    self._decode(waiting)
+                    waiting, frames = [], 0
+                    while read:
+                        yield self._finish(read.popleft())
+            read.append(recording)
+        self._decode(waiting)
+        yield from map(self._finish, read)
+
+    def _read(self, recording: _Recording, audio: Audio, sample_rate: float) -> Iterator[Chunk]:
+        try:
+            with open_waveform(audio, sample_rate) as waveform:
+                recording.seconds = waveform.seconds
+                yield from read_chunks(waveform, self._decoder.model.chunk_frames) if waveform.samples else ()
+        except Unusable as error:
+            recording.error = RecipeError(f"{recording.name} {error.detail}")
+
+    def _decode(self, waiting: Sequence[tuple[_Recording, Chunk]]) -> None:
+        def recognize(rows: Sequence[int]) -> list[Hypothesis]:
+            return self._decoder.recognize([waiting[row][1].features for row in rows], self._method)
+
+        found: dict[int, Hypothesis] = {}
+        seconds = [len(chunk.features) * FRAME_SECONDS for _, chunk in waiting]
+        for batch in longest_first(range(len(waiting)), seconds, self._decoder.options.batch_seconds):
+            for rows, outcome in in_halves(recognize, batch):
+                if isinstance(outcome, Exception):
+                    recording = waiting[rows[0]][0]
+                    reason = outcome if isinstance(outcome, RecipeError) else describe(outcome)
+                    recording.error = RecipeError(f"{recording.name} cannot be decoded: {reason}.")
+                else:
+                    found.update(zip(rows, outcome, strict=True))
+        for row, (recording, chunk) in enumerate(waiting):
+            if not recording.error:
+                recording.tokens.add(chunk, found[row].path)
+                recording.loudness.append(chunk.new_loudness)
+
+    def _finish(self, recording: _Recording) -> Transcript | RecipeError:
+        if recording.error:
+            return recording.error
+        path = recording.tokens.path
+        spellings = spell_words(self._decoder.tokenizer.surfaces(path.tokens))
+        if not spellings:
+            return Transcript("", [])
+        emitted = [(path.frames[each.tokens[0]], path.frames[each.tokens[-1]]) for each in spellings]
+        words = []
+        for spelling, times in zip(spellings, word_times(emitted, np.concatenate(recording.loudness)), strict=True):
+            start, end = (round(min(time, recording.seconds), 3) for time in times)
+            confidence = math.exp(sum(path.log_probs[token] for token in spelling.tokens))
+            words.append(Word(spelling.text.strip(), start, end, round(confidence, 4)))
+        return Transcript("".join(each.text for each in spellings).strip(), words)

@@ -1,0 +1,112 @@
+"""A file or an array as mono 16 kHz audio that can be read a part at a time."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile as sf
+import soxr
+import torch
+
+from recipe_guard.common.faults import Unusable
+from recipe_guard.common.features import SAMPLE_RATE
+from recipe_guard.data.audio.channels import Samples, mix_down
+from recipe_guard.data.audio.locations import AudioSource
+from recipe_guard.data.audio.tracks import Track, TrackJob, make_tracks
+from recipe_guard.data.options import AudioOptions
+from recipe_guard.data.sources.audio_files import found_audio
+from recipe_guard.data.sources.cut_channels import no_such_channel
+
+log = logging.getLogger(__name__)
+
+Audio = str | os.PathLike[str] | np.ndarray[Any, Any] | torch.Tensor
+
+_FULL_SCALE = 32768
+_LOUDEST_FLOAT = 100.0  # clipped or amplified audio passes 1, but only the scale of integers passes this
+_MOST_CHANNELS = 64
+
+
+@dataclass(frozen=True)
+class Waveform:
+    samples: int
+    read: Callable[[int, int], Samples]  # from the first sample up to the last
+
+    @property
+    def seconds(self) -> float:
+        return self.samples / SAMPLE_RATE
+
+    def between(self, start: float, end: float | None) -> "Waveform":
+        first = round(start * SAMPLE_RATE)
+        last = self.samples if end is None else min(round(end * SAMPLE_RATE), self.samples)
+        return Waveform(max(last - first, 0), lambda begin, stop: self.read(first + begin, first + stop))
+
+
+@contextmanager
+def open_waveform(audio: Audio, sample_rate: float) -> Iterator[Waveform]:
+    """`sample_rate` is that of an array."""
+    if isinstance(audio, str | os.PathLike):
+        with open_recording(found_audio(Path(audio)), None, AudioOptions()) as waveform:
+            yield waveform
+    else:
+        samples = _as_mono_16k(audio, sample_rate)
+        yield Waveform(len(samples), lambda first, last: samples[first:last])
+
+
+@contextmanager
+def open_recording(source: AudioSource, channel: int | None, options: AudioOptions) -> Iterator[Waveform]:
+    """By the same path as a corpus. An error's message reads on from the recording's name."""
+    with tempfile.TemporaryDirectory() as folder:
+        tracks = make_tracks(TrackJob(source, (channel,), Path(folder), options))
+        if isinstance(tracks, Unusable):
+            raise tracks
+        if not isinstance(track := tracks[0], Track):
+            raise Unusable((verdict := no_such_channel(channel)).code, verdict.detail)
+        if track.cut_short:
+            seconds = track.samples / SAMPLE_RATE
+            log.warning(f"{source.path or source.command} breaks off at {seconds:.2f} s, before its header says.")
+        with sf.SoundFile(track.path) as file:
+
+            def read(first: int, last: int) -> Samples:
+                try:
+                    file.seek(first)
+                    return np.asarray(file.read(last - first, dtype="float32"))
+                except sf.SoundFileError as error:
+                    detail = f"is damaged after {first / SAMPLE_RATE:.0f} s ({error}). Replace the file."
+                    raise Unusable("audio_unreadable", detail) from None
+
+            yield Waveform(track.samples, read)
+
+
+def _bad_samples(detail: str) -> Unusable:
+    return Unusable("bad_samples", detail)
+
+
+def _as_mono_16k(audio: Any, sample_rate: float) -> Samples:
+    if isinstance(audio, torch.Tensor):
+        audio = (audio.float() if audio.is_floating_point() else audio).detach().cpu().numpy()
+    if not isinstance(audio, np.ndarray):
+        raise _bad_samples(f"is of the type {type(audio).__name__}. Pass a path, a numpy array or a tensor.")
+    if not 0 < sample_rate < np.inf:
+        raise _bad_samples(f"has the sample_rate {sample_rate}, which must be positive.")
+    if audio.ndim not in (1, 2) or (audio.ndim == 2 and min(audio.shape) > _MOST_CHANNELS):
+        raise _bad_samples(f"has the shape {audio.shape}. Pass one or two dimensions: time and channels.")
+    if audio.dtype.kind != "f" and audio.dtype not in (np.int16, np.int32):
+        raise _bad_samples(f"has samples of {audio.dtype}. Pass floats between -1 and 1, int16 or int32.")
+    if not audio.size:
+        return np.zeros(0, np.float32)
+    samples = audio.astype(np.float32) / (1 if audio.dtype.kind == "f" else np.iinfo(audio.dtype).max + 1.0)
+    if not (peak := np.abs(samples).max()) <= _LOUDEST_FLOAT:
+        remedy = f"Divide them by {_FULL_SCALE}, or pass them as int16" if np.isfinite(peak) else "They must be finite"
+        raise _bad_samples(f"has samples that reach {peak:g}, and audio lies between -1 and 1. {remedy}.")
+    if samples.ndim == 2:
+        samples = mix_down(samples if len(samples) <= samples.shape[1] else samples.T)
+    if sample_rate == SAMPLE_RATE:
+        return samples
+    # Rounded as a corpus's resampled copies are. Above a low rate's band, that noise is all that a model has heard.
+    return np.round(soxr.resample(samples, sample_rate, SAMPLE_RATE) * _FULL_SCALE) / _FULL_SCALE
