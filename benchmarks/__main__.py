@@ -2,7 +2,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import ctc, gpu, guards, intake, loss, manifests, report, scoring, shar, sources, suspects
+from benchmarks import ctc, deploy, gpu, guards, intake, loss, manifests, report, scoring, shar, sources, suspects
 
 BENCHMARKS = {
     "intake": intake.beside_lhotse,
@@ -20,6 +20,10 @@ BENCHMARKS = {
     "shar": shar.streaming,
     "report": report.million_utterances,
     "suspects": suspects.swapped_transcripts,
+    "transcribe": deploy.beside_sherpa,
+    "words": deploy.words,
+    "hour": deploy.long_recordings,
+    "segment": deploy.planted_faults,
 }
 
 if __name__ == "__main__":

@@ -1,0 +1,194 @@
+"""`transcribe` beside sherpa-onnx, the times and confidence of its words, and `segment`.
+
+DEPLOY_EXP names a trained experiment, and DEPLOY_SET a source of short utterances for it, such as a Kaldi directory.
+Without them, the demo is trained and its test set is used.
+"""
+
+import itertools
+import os
+import random
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import soundfile as sf
+
+from benchmarks.measure import call, command
+
+RATE = 16_000
+_SHERPA_BATCH = 16
+
+
+class _Clip(NamedTuple):
+    speaker: str
+    words: list[str]
+    samples: np.ndarray
+
+
+def _model_and_clips(folder: Path) -> tuple[Path, list[_Clip]]:
+    if "DEPLOY_EXP" in os.environ:
+        return Path(os.environ["DEPLOY_EXP"]), _read_clips(Path(os.environ["DEPLOY_SET"]))
+    from recipe_guard.corpora import demo
+
+    demo.prepare(corpus := folder / "demo")
+    data = "--data-dir", folder / "data"
+    command("import", "--train", corpus / "train", "--dev", corpus / "dev", "--test", corpus / "test", *data)
+    for stage in (["fbank"], ["bpe"], ["limits"], ["train", "--exp-dir", folder / "exp"]):
+        command(*stage, *data)
+    return folder / "exp", _read_clips(corpus / "test")
+
+
+@cache
+def _read_clips(source: Path) -> list[_Clip]:
+    from recipe_guard.data.options import ImportOptions
+    from recipe_guard.data.sources.formats import read_source
+    from recipe_guard.deploy.waveforms import open_recording
+
+    clips, options = [], ImportOptions()
+    for audio, utterances in itertools.groupby(read_source(source, options), lambda utterance: utterance.audio):
+        with open_recording(audio, None, options.audio) as whole:
+            for each in utterances:
+                part = whole.between(each.start, each.end)
+                clips.append(_Clip(each.speaker, each.text.split(), part.read(0, part.samples)))
+    return clips
+
+
+def _repeated(clips: list[_Clip], seconds: float) -> list[_Clip]:
+    ends = np.cumsum([len(clip.samples) for clip in clips]) / RATE
+    whole, rest = divmod(seconds, ends[-1])
+    return clips * int(whole) + clips[: np.searchsorted(ends, rest)]
+
+
+def _join(clips: list[_Clip], path: Path) -> np.ndarray:
+    """Returns where each clip starts, and where the last ends."""
+    with sf.SoundFile(path, "w", RATE, 1) as file:
+        for clip in clips:
+            file.write(clip.samples)
+    return np.cumsum([0, *(len(clip.samples) for clip in clips)]) / RATE
+
+
+def _sherpa(export: str, head: str, folder: str, threads: str) -> None:
+    import sherpa_onnx
+
+    files = {name: f"{export}/{name}.onnx" for name in ("encoder", "decoder", "joiner")}
+    common = {"tokens": f"{export}/tokens.txt", "num_threads": int(threads)}
+    if head == "ctc":
+        recognizer = sherpa_onnx.OfflineRecognizer.from_zipformer_ctc(f"{export}/ctc.onnx", **common)
+    else:
+        recognizer = sherpa_onnx.OfflineRecognizer.from_transducer(**files, **common)
+    paths = sorted(Path(folder).iterdir(), key=lambda path: path.stat().st_size)  # so that little is padded
+    for first in range(0, len(paths), _SHERPA_BATCH):
+        streams = [recognizer.create_stream() for _ in paths[first : first + _SHERPA_BATCH]]
+        for stream, path in zip(streams, paths[first:], strict=False):
+            stream.accept_waveform(RATE, sf.read(path, dtype="float32")[0])
+        recognizer.decode_streams(streams)
+        for stream, path in zip(streams, paths[first:], strict=False):
+            print(f"{path}\t{stream.result.text.strip()}")
+
+
+def beside_sherpa(folder: Path) -> Iterator[str]:
+    exp, clips = _model_and_clips(folder)
+    command("export", "--exp-dir", exp, "--out-dir", folder / "export")
+    (audio := folder / "audio").mkdir()
+    for number, clip in enumerate(hour := _repeated(clips, 3600)):
+        sf.write(audio / f"{number:05}.wav", clip.samples, RATE)
+    threads = os.environ.setdefault("OMP_NUM_THREADS", "1")
+    for head, method in (("transducer", "greedy_search"), ("ctc", "ctc-greedy-search")):
+        ours = command("transcribe", "--exp-dir", exp, "--decoding-method", method, audio)
+        theirs = call(_sherpa, folder / "export", head, audio, threads)
+        same = len(set(ours.output.splitlines()) & set(theirs.output.splitlines()))
+        yield f"{method}, threads: {threads}: ours {ours}; sherpa-onnx {theirs}; {same:,} of {len(hour):,} files equal"
+
+
+def long_recordings(folder: Path) -> Iterator[str]:
+    from kaldialign import edit_distance
+
+    import recipe_guard
+
+    exp, clips = _model_and_clips(folder)
+    recognizer, total = recipe_guard.Recognizer(exp), ("ins", "del", "sub")
+    (source := folder / "long").mkdir()
+    for minutes in (6, 60):
+        _join(joined := _repeated(clips, 60 * minutes), source / "long.wav")
+        words = [word for clip in joined for word in clip.words]
+        (source / "long.txt").write_text(" ".join(words))
+        cost = command("transcribe", "--exp-dir", exp, source / "long.wav")
+        apart = " ".join(each.text for each in recognizer.transcribe([clip.samples for clip in joined]))
+        errors = [edit_distance(words, text.split()) for text in (cost.output.partition("\t")[2], apart)]
+        whole, clipped = (", ".join(f"{each[kind]} {kind}" for kind in total) for each in errors)
+        yield f"{minutes} minutes, {len(words):,} words: transcribe {cost}, {whole}; clip by clip, {clipped}"
+        cost = command("segment", "--exp-dir", exp, source, folder / "segments")
+        yield f"{minutes} minutes: segment {cost}. {cost.output.partition(', in')[0]}"
+
+
+def words(folder: Path) -> Iterator[str]:
+    from kaldialign import align
+    from scipy.stats import mannwhitneyu
+
+    import recipe_guard
+
+    exp, clips = _model_and_clips(folder)
+    single = [clip for clip in clips if len(clip.words) == 1]
+    edges = _join(single, folder / "single.wav")
+    for method in ("greedy_search", "ctc-greedy-search", "modified_beam_search"):
+        recognizer = recipe_guard.Recognizer(exp, decoding_method=method)
+        heard = recognizer.transcribe(folder / "single.wav").words
+        found = {(np.searchsorted(edges, (word.start + word.end) / 2) - 1, word.word) for word in heard}
+        inside = sum((number, clip.words[0]) in found for number, clip in enumerate(single))
+        yield f"{method}: {inside} of {len(single)} one-word clips, joined, have their word's midpoint inside them"
+
+        right, wrong = [], []
+        for clip, transcript in zip(clips, recognizer.transcribe([clip.samples for clip in clips]), strict=True):
+            pairs = [pair for pair in align(clip.words, [word.word for word in transcript.words], "") if pair[1]]
+            for (spoken, _), word in zip(pairs, transcript.words, strict=True):
+                (right if spoken == word.word else wrong).append(word.confidence)
+        area = mannwhitneyu(right, wrong).statistic / len(right) / len(wrong) if wrong else np.nan
+        yield f"{method}: confidence has an AUC of {area:.3f} on {len(right)} right and {len(wrong)} wrong words"
+
+
+def planted_faults(folder: Path) -> Iterator[str]:
+    """In each speaker's joined utterances, the transcript lacks one sentence and has another that is not spoken."""
+    from recipe_guard.common.files import read_jsonl
+    from recipe_guard.data.text.kaldi_table import read_entries
+
+    exp, clips = _model_and_clips(folder)
+    (source := folder / "long").mkdir()
+    draw, truth = random.Random(int(os.environ.get("DEPLOY_SEED", 0))), {}
+    for speaker in sorted({clip.speaker for clip in clips}):
+        own = [clip for clip in clips if clip.speaker == speaker]
+        edges = _join(own, source / f"{speaker}.wav")
+        removed, before = draw.sample(range(len(own)), 2)
+        written = [[(word, number) for word in clip.words] * (number != removed) for number, clip in enumerate(own)]
+        written.insert(before, [(word, None) for word in draw.choice(clips).words])
+        truth[speaker] = edges, removed, before, list(itertools.chain(*written))
+        (source / f"{speaker}.txt").write_text(" ".join(word for word, _ in truth[speaker][-1]))
+    command("segment", "--exp-dir", exp, source, out := folder / "segments")
+
+    texts, left_out = (
+        {e.key: e.value.split() for e in read_entries(out / "text")},
+        list(read_jsonl(out / "left_out.jsonl")),
+    )
+    segments = [(entry.key, *entry.value.split()) for entry in read_entries(out / "segments")]
+    for speaker, (edges, removed, before, written) in truth.items():
+        gaps = [row for row in left_out if row["id"] == speaker]
+        lost = {row["words_before"] + n for row in gaps for n in range(len(row["text"].split()))}
+        kept = iter(clip for position, (_, clip) in enumerate(written) if position not in lost)
+        spoken, right = [clip for _, clip in written if clip is not None], 0
+        for name, _, start, end in (segment for segment in segments if segment[1] == speaker):
+            of_words = [next(kept) for _ in texts[name]]
+            for clip in set(of_words) - {None}:
+                # Only the clip's span is known. So its words are right if the segment has a like share of it.
+                share = (min(float(end), edges[clip + 1]) - max(float(start), edges[clip])) / np.diff(edges)[clip]
+                right += of_words.count(clip) * (
+                    share > 0 and abs(share * spoken.count(clip) - of_words.count(clip)) < 1
+                )
+        has_removed = any(
+            row["heard"] and row["start"] < edges[removed + 1] and row["end"] > edges[removed] for row in gaps
+        )
+        has_false = any(row["text"] and row["start"] - 1 < edges[before] < row["end"] + 1 for row in gaps)
+        yield (
+            f"{speaker}: {right} of {len(spoken)} words in the right segments; listed: the removed sentence "
+            f"{has_removed}, the false one {has_false}, {len(gaps)} stretches in all"
+        )
