@@ -21,6 +21,7 @@ from recipe_guard.runtime.halving import in_halves
 
 _CHUNK_SECONDS = (8.0, 30.0)  # the longest training utterance, within these bounds
 _WIDEST_MARGIN_FRAMES = 200
+_CPU_BATCH_SECONDS = 30.0  # a larger batch outgrows the caches, and is slower
 
 
 class TransducerHead(Protocol):
@@ -82,6 +83,8 @@ class TrainedModel(ABC):
             for x, plan in zip(features, plans, strict=True)
             for chunk, _ in plan
         ]
+        if self.device.type == "cpu":
+            batch_seconds = min(batch_seconds, _CPU_BATCH_SECONDS)
         at_a_time = max(1, int(batch_seconds / FRAME_SECONDS / max(map(len, chunks))))
         outputs = deque[Tensor]()
         for start in range(0, len(chunks), at_a_time):

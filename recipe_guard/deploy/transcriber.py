@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.faults import Unusable
@@ -64,6 +65,7 @@ class Transcriber:
         except Unusable as error:
             recording.error = RecipeError(f"{recording.name} {error.detail}")
 
+    @torch.inference_mode()
     def _decode(self, waiting: Sequence[tuple[_Recording, Chunk]]) -> None:
         def recognize(rows: Sequence[int]) -> list[Hypothesis]:
             return self._decoder.recognize([waiting[row][1].features for row in rows], self._method)

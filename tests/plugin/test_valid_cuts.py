@@ -146,10 +146,3 @@ def test_avg_uses_the_running_average_where_there_is_one(prepared, tmp_path):
     assert not is_averaged({"avg": 1})  # the average has not moved since epoch 2
     assert not is_averaged({"avg": 3})  # there is no epoch 0
     assert not is_averaged({})
-
-
-def test_transcribe_knows_an_icefall_checkpoint(prepared, tmp_path):
-    run("icefall-train", TOY, "--data-dir", prepared, "--exp-dir", tmp_path, "--num-epochs", 1)
-    said = run("transcribe", "--exp-dir", tmp_path, prepared.parent / "test/test-000.wav", code=1).err
-    assert "is the checkpoint of an icefall recipe" in said
-    assert "Move it" not in said

@@ -33,7 +33,7 @@ class Posteriors:
         return np.asarray((best != BLANK_ID) & (np.diff(best, prepend=BLANK_ID) != 0))
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def compute_posteriors(model: TrainedModel, waveform: Waveform) -> tuple[Posteriors, Samples]:
     """With the loudness of each input frame."""
     # With room to spare, since a causal model's output outlasts its input.

@@ -15,6 +15,8 @@ from lhotse.utils import fix_random_seed
 from model import Model
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+AttributeDict = Params
+
 
 def add_model_arguments(parser):
     parser.add_argument("--width", type=int, default=16)
@@ -46,7 +48,12 @@ def get_parser():
 
 
 def get_params():
-    return Params(batch_idx_train=0, best_valid_loss=float("inf"), best_valid_epoch=-1, log_interval=5)
+    features = {"feature_dim": 80, "subsampling_factor": 4}
+    return Params(batch_idx_train=0, best_valid_loss=float("inf"), best_valid_epoch=-1, log_interval=5, **features)
+
+
+def get_model(params):
+    return Model(params)
 
 
 def display_and_save_batch(batch, params):
@@ -117,7 +124,7 @@ def run(rank, world_size, args):
     sp = spm.SentencePieceProcessor()
     sp.load(params.bpe_model)
     params.update(vocab_size=sp.get_piece_size(), blank_id=0)
-    model = bare_model = Model(params).to(device)
+    model = bare_model = get_model(params).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), params.lr)
     checkpoint = {}
     if params.start_epoch > 1 or params.start_batch:

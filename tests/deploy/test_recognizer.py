@@ -1,0 +1,138 @@
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+import soxr
+import torch
+from builders import RATE, WORDS_MODEL, speak, wav
+from hypothesis import given
+from hypothesis import strategies as st
+from speech import spoken
+
+from recipe_guard import RecipeError, Recognizer, Transcript
+from recipe_guard.data.audio.fbank import fbank
+from recipe_guard.data.text.vocabulary import train_characters, train_tokenizer
+from recipe_guard.decode.token_path import TokenPath
+from recipe_guard.decode.trained_model import plan_chunks
+from recipe_guard.deploy.chunks import Chunk, JoinedPath, read_chunks
+from recipe_guard.deploy.waveforms import open_waveform
+from recipe_guard.deploy.words import spell_words
+
+EXP = WORDS_MODEL / "exp"
+
+
+@pytest.fixture(scope="module")
+def recognizer():
+    return Recognizer(EXP)
+
+
+def test_audio_comes_in_any_usual_form(recognizer, tmp_path):
+    samples = speak("GO LEFT STOP")
+    stereo = np.stack([samples, samples / 2])
+    path = wav(tmp_path / "a.flac", soxr.resample(samples, RATE, 44100), 44100)
+    forms = [path, str(path), samples, torch.tensor(samples), (samples * 32768).astype(np.int16), stereo, stereo.T]
+    assert [each.text for each in recognizer.transcribe(forms)] == ["GO LEFT STOP"] * len(forms)
+    assert recognizer.transcribe(path).text == "GO LEFT STOP"
+    at_48k = recognizer.transcribe(soxr.resample(samples, RATE, 48000), sample_rate=48000)
+    assert [word.end for word in at_48k.words] == pytest.approx(
+        [w.end for w in recognizer.transcribe(path).words], abs=0.05
+    )
+
+
+def test_no_audio_has_no_words(recognizer):
+    assert recognizer.transcribe([np.zeros(0), np.zeros(3)]) == [Transcript("", [])] * 2
+    assert recognizer.transcribe([]) == []
+
+
+@pytest.mark.parametrize(
+    ("audio", "said"),
+    [
+        ("absent.wav", "absent.wav .*not a file"),
+        (speak() * 32768, "Audio 1 .*Divide them by 32768"),
+        (np.full(RATE, np.nan), "Audio 1 .*must be finite"),
+        (np.zeros((100, 100)), r"shape \(100, 100\)"),
+        (np.zeros(RATE, np.uint8), "uint8"),
+        (b"RIFF", "type bytes"),
+    ],
+)
+def test_bad_audio_is_named(recognizer, audio, said):
+    with pytest.raises(RecipeError, match=said):
+        recognizer.transcribe([speak(), audio])
+
+
+@pytest.mark.parametrize("method", ["greedy_search", "modified_beam_search", "ctc-greedy-search", "ctc-decoding"])
+def test_long_audio_has_each_word_once_and_in_its_place(method):
+    words, samples, edges = spoken(100)
+    transcript = Recognizer(EXP, decoding_method=method).transcribe(samples)
+    assert transcript.text.split() == [word.word for word in transcript.words] == words
+    starts, ends = np.array([(word.start, word.end) for word in transcript.words]).T
+    assert np.array_equal(np.searchsorted(edges, (starts + ends) / 2) - 1, range(100))
+    assert (starts < ends).all()
+    assert (ends[:-1] <= starts[1:]).all()
+    assert (ends - starts).mean() > 0.5 * np.diff(edges).mean()
+
+
+def test_confidence_falls_where_noise_hides_the_words(recognizer):
+    _, samples, _ = spoken(30)
+    clear, noisy = recognizer.transcribe([samples, samples + np.random.default_rng(0).normal(0, 0.03, len(samples))])
+    assert all(0 <= word.confidence <= 1 for word in clear.words + noisy.words)
+    assert np.mean([w.confidence for w in clear.words]) > 0.1 + np.mean([w.confidence for w in noisy.words])
+
+
+def test_memory_does_not_hold_the_features_of_a_long_file(tmp_path):
+    """numpy's memory is traced, and the features are numpy's."""
+    path, seconds = wav(tmp_path / "long.wav", np.tile(speak(), 800)[: 600 * RATE]), 600
+    tracemalloc.start()
+    try:
+        with open_waveform(path, RATE) as waveform:
+            assert sum(len(chunk.new_loudness) for chunk in read_chunks(waveform, 801)) == 100 * seconds
+        assert tracemalloc.get_traced_memory()[1] < 100 * seconds * 80 * 4 / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_chunks_have_the_features_of_the_whole():
+    whole = fbank(samples := spoken(90)[1])
+    with open_waveform(samples, RATE) as waveform:
+        chunks = list(read_chunks(waveform, 803))
+    assert all(np.array_equal(each.features, whole[4 * each.start :][:803]) for each in chunks)
+    assert np.array_equal(np.concatenate([each.new_loudness for each in chunks]), whole.mean(1))
+
+
+@given(st.integers(0, 10**6), st.integers(7, 15))
+def test_chunks_that_emit_at_different_frames_lose_and_double_nothing(seed, spacing):
+    random, joined, stop = np.random.default_rng(seed), JoinedPath(), 0
+    frames = np.arange(5, 1495, spacing)
+    tokens = random.integers(3, 6, len(frames))
+    for span, _ in plan_chunks(6000, 800):
+        own = frames + random.integers(-1, 2, len(frames)) - span.start // 4
+        seen = (own >= 0) & (own < 199)
+        path = TokenPath(tokens[seen].tolist(), own[seen].tolist(), [0.0] * seen.sum())
+        joined.add(Chunk(torch.empty(0), span.start // 4, stop - span.start), path)
+        stop = span.stop
+    assert joined.path.tokens == tokens.tolist()
+
+
+@pytest.mark.parametrize("train", [train_characters, lambda words: train_tokenizer(words, 1)])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("GO LEFT", ["GO", "LEFT"]),
+        ("我用 GPU 训练", ["我", "用", "GPU", "训", "练"]),
+        ("用GPU。", ["用", "GPU", "。"]),
+        ("น้ำดี", ["น้", "ำ", "ดี"]),
+    ],
+)
+def test_words_in_any_script(train, text, words):
+    tokenizer = train(Counter(text.split()))
+    spellings = spell_words(tokenizer.surfaces(tokenizer.encode([text])[0]))
+    assert [each.text.strip() for each in spellings] == words
+    assert "".join(each.text for each in spellings).strip() == text
+
+
+def test_bad_options_are_refused():
+    with pytest.raises(RecipeError, match="must be one of greedy_search"):
+        Recognizer(EXP, decoding_method="beam")
+    with pytest.raises(RecipeError, match="avg is 0"):
+        Recognizer(EXP, avg=0)
