@@ -60,7 +60,8 @@ class IcefallModel(TrainedModel):
         if self.is_causal:
             features = functional.pad(features, (0, 0, 0, _CAUSAL_TAIL_FRAMES), value=SILENCE)
             lengths = lengths + _CAUSAL_TAIL_FRAMES
-        return getattr(self.module, "forward_encoder", self.module.encoder)(features, lengths)[:2]
+        encoder = getattr(self.module, "forward_encoder", None) or self.module.encoder
+        return encoder(features, lengths)[:2]
 
     def ctc_log_probs(self, encoded: Tensor) -> Tensor:
         return self.module.ctc_output(encoded)
