@@ -27,16 +27,18 @@ use_bf16=auto        # Mixed precision with bfloat16
 memory_limit=        # Cap each rank's CUDA memory, in GiB
 save_every_n=2000    # Steps between checkpoint-N.pt files
 keep_last_k=5        # How many of those to keep
+keep_epochs=         # How many epoch-N.pt files to keep. By default, all
 seed=42              # For the weights, the order and the augmentation
 guards=true          # Check each training step
 on_bad_batch=skip    # skip trains on the rest of the batch; raise stops
 max_failed_steps=10  # In a row, before stopping
+max_rollbacks=3      # Times to go back to a healthy state when the model diverges
 max_saved_mb=500     # Disk for saved batches
 decoding_method=()   # A search, or all. May be repeated. By default, the greedy one of each head
 beam_size=4          # For modified_beam_search
 ctc_topo=auto        # For ctc-decoding: standard or modified
 epoch=auto           # The last epoch to decode with
-avg=auto             # How many epochs to average
+avg=auto             # How many epochs to average. auto is what dev chose
 allow_missing=false  # Exit 0 even if test utterances could not be decoded. They still count
 suspects=true        # Rank the training transcripts by how badly the model fits them
 export=false         # Write files for sherpa-onnx in stage 3, and prove them on the test sets
@@ -49,6 +51,7 @@ source "$root/local/common.sh"
 source "$root/local/options.sh"
 inner_script=$root/prepare.sh
 parse_options_over_recipe "$@"
+RECIPE_GUARD_COMMAND=$program$(printf ' %q' "$@") && export RECIPE_GUARD_COMMAND # for the report
 [[ -z $icefall_recipe || -f $icefall_recipe/train.py ]] || die_of_usage "--icefall-recipe $icefall_recipe has no train.py"
 [[ -z $icefall_recipe || ($guards == true && $shar == false) ]] || die_of_usage "--icefall-recipe takes neither --guards nor --shar"
 [[ $int8 == false || $export == true ]] || die_of_usage "--int8 true needs --export true"

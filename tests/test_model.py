@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from recipe_guard.common import sizing
 from recipe_guard.common.feasibility import usual_output_frames
 from recipe_guard.losses import builtin
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.settings import PRESETS, ModelSettings
-from recipe_guard.train import sizing
 
 
 def make_model(size="tiny", vocab_size=12):

@@ -24,6 +24,7 @@ from recipe_guard.common.options import (
 )
 from recipe_guard.decode.options import Averaging, SearchOptions
 from recipe_guard.guards.options import RunOptions
+from recipe_guard.models.options import Finetuning
 from recipe_guard.plugin.options import ExecOptions, PluginOptions
 from recipe_guard.scoring.options import CoverageOptions
 
@@ -51,9 +52,16 @@ def execute(options: ExecOptions, script: Path, arguments: tuple[str, ...], dry_
 @takes(Folders)
 @takes(RunOptions)
 @takes(PluginOptions)
+@takes(Finetuning)
 @check_options
 def icefall_train(
-    folders: Folders, its: RunOptions, ours: PluginOptions, recipe: Path, flags: tuple[str, ...], check_options: bool
+    folders: Folders,
+    its: RunOptions,
+    ours: PluginOptions,
+    finetuning: Finetuning,
+    recipe: Path,
+    flags: tuple[str, ...],
+    check_options: bool,
 ) -> None:
     """Train an icefall recipe on prepared data, or resume. FLAGS, after --, go to its train.py."""
     from recipe_guard.plugin.recipe import Recipe
@@ -61,7 +69,9 @@ def icefall_train(
     if check_options:
         Recipe(recipe, folders).check_training_flags(flags)
         return
-    command = Recipe(recipe, folders).training(its, flags, lambda rest: _exec_command([*as_flags(ours), *rest]))
+    command = Recipe(recipe, folders).training(
+        its, finetuning, flags, lambda rest: _exec_command([*as_flags(ours), *rest])
+    )
     os.execv(command[0], command)
 
 

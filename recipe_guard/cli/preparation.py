@@ -31,6 +31,7 @@ from recipe_guard.data.options import ImportOptions
 from recipe_guard.data.stages.stage import Tolerance
 from recipe_guard.data.text.kaldi_table import read_ids
 from recipe_guard.guards.policy import Policy
+from recipe_guard.models.options import Finetuning
 from recipe_guard.runtime.cluster import Cluster
 from recipe_guard.runtime.processes import Workers, usable_cores
 
@@ -118,12 +119,13 @@ def fbank(jobs: Jobs, data: DataDir, tolerance: Tolerance, perturb_speed: bool, 
     "vocab_size", option(500, Bounded(1, 2**31 - 1), "BPE pieces. Adjusted if the text cannot support it.", metavar="N")
 )
 @click.option("--bpe-model", type=EXISTING_FILE, help="Use this sentencepiece model instead of training one.")
+@takes(Finetuning, "finetune_from", "new_tokenizer")
 @_stage
-def bpe(data: DataDir, tolerance: Tolerance, tokens: str, vocab_size: int, bpe_model: Path | None) -> None:
+def bpe(data: DataDir, tolerance: Tolerance, tokens: str, vocab_size: int, bpe_model: Path | None, **base: Any) -> None:
     """Stage 2: train the tokenizer."""
     from recipe_guard.data.stages.bpe_stage import run_bpe
 
-    run_bpe(data, tokens, vocab_size, bpe_model, tolerance)
+    run_bpe(data, tokens, vocab_size, bpe_model, Finetuning(**base), tolerance)
 
 
 @click.command()

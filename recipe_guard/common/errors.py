@@ -25,6 +25,10 @@ class TrainingStopped(RecipeError):
 class ModelFailed(TrainingStopped):
     """The cause lies in the weights, so there is no use in resuming from them."""
 
+    def __init__(self, cause: str, remedy: str = "", code: str = "diverged") -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause, self.code = cause, code
+
 
 def first_line(error: BaseException) -> str:
     """Libraries append pages of context to a message."""

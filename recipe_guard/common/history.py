@@ -16,6 +16,8 @@ back over, and passes over a line that a kill or a full disk cut short.
 import logging
 import math
 import os
+import shlex
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -67,10 +69,19 @@ class History:
         losses = {name: float(value) for name, value in per_frame.items()}
         self._append(kind, step=step, losses=losses, learning_rate=learning_rate and float(learning_rate))
 
+    def settings(self, parameters: int, base_lr: float | None, seed: int | None) -> None:
+        """run.sh passes its command line on in the environment."""
+        command = os.environ.get("RECIPE_GUARD_COMMAND") or shlex.join(sys.orig_argv)
+        self._append("settings", command=_encodable(command), parameters=parameters, base_lr=base_lr, seed=seed)
+
+    def dev_errors(self, step: int, epoch: int, metric: str, percent: Mapping[str, float]) -> None:
+        """By head. Step 0 is before fine-tuning."""
+        self._append("dev", step=step, epoch=epoch, metric=metric, percent=percent)
+
     def ended(self, error: BaseException | None) -> None:
         is_clean_exit = isinstance(error, SystemExit) and not error.code
         reason = None if error is None or is_clean_exit else str(error) or type(error).__name__
-        self._append("end", error=reason and reason.encode(errors="backslashreplace").decode())
+        self._append("end", error=reason and _encodable(reason))
 
     def _append(self, kind: str, **fields: Any) -> None:
         row = {"kind": kind, **fields, "time": time.time(), "format_version": FORMAT_VERSION}
@@ -84,6 +95,24 @@ class History:
             if not self._has_warned:
                 log.warning(f"Could not add to {self._path}: {error.strerror}.")
             self._has_warned = True
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+class Settings(NamedTuple):
+    command: str
+    parameters: int
+    base_lr: float | None
+    seed: int | None
+
+
+class DevPoint(NamedTuple):
+    step: int
+    epoch: int
+    metric: str
+    percent: dict[str, float]  # by head
 
 
 class Point(NamedTuple):
@@ -102,6 +131,8 @@ class Past:
 
     train: list[Point] = field(default_factory=list)
     valid: list[Point] = field(default_factory=list)
+    dev: list[DevPoint] = field(default_factory=list)
+    settings: Settings | None = None
     first_steps: list[int] = field(default_factory=list)  # of each attempt
     scan: list[Scanned] = field(default_factory=list)
     scan_chose_sizes: bool = False
@@ -113,12 +144,17 @@ class Past:
     def has_ended(self) -> bool:
         return self.ended_at > 0
 
+    @property
+    def before_finetuning(self) -> DevPoint | None:
+        return next((point for point in self.dev if point.step == 0), None)
+
     def add(self, row: Json) -> None:
         match row["kind"]:
             case "start":
                 first = int(row["step"])
                 self.train = [point for point in self.train if point.step < first]
                 self.valid = [point for point in self.valid if point.step < first]
+                self.dev = [point for point in self.dev if point.step < first and first > 1]
                 self.first_steps = [*(step for step in self.first_steps if step < first), first]
                 self.ended_at, self.error = 0.0, None
             case "train" | "valid":
@@ -126,6 +162,11 @@ class Past:
                 getattr(self, row["kind"]).append(Point(int(row["step"]), losses, row["learning_rate"]))
                 if row["kind"] == "train":
                     self.trained_until = float(row["time"])
+            case "dev":
+                percent = {str(head): float(rate) for head, rate in row["percent"].items()}
+                self.dev.append(DevPoint(int(row["step"]), int(row["epoch"]), str(row["metric"]), percent))
+            case "settings":
+                self.settings = Settings(*(row[name] for name in Settings._fields))
             case "memory_scan":
                 self.scan, self.scan_chose_sizes = list(map(_scanned, row["batches"])), bool(row["chosen"])
             case "end":

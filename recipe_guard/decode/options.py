@@ -33,4 +33,4 @@ class SearchOptions:
 @dataclass(frozen=True)
 class Averaging:
     epoch: int | None = automatic(COUNT, "N", "The last epoch to use.")
-    avg: int | None = automatic(COUNT, "N", "Epochs to average: the last quarter, up to 10. For an icefall recipe, 1.")
+    avg: int | None = automatic(COUNT, "N", "Epochs to average. auto is what dev chose when training ended.")

@@ -9,6 +9,7 @@ from recipe_guard.decode.options import Averaging
 from recipe_guard.decode.trained_model import TrainedModel, TransducerHead
 from recipe_guard.models import checkpoints
 from recipe_guard.models.asr_model import AsrModel
+from recipe_guard.models.chosen_epochs import chosen_count
 from recipe_guard.models.tokenizer import Tokenizer
 
 _MOST_AVERAGED = 10
@@ -20,9 +21,9 @@ class TrainedConformer(TrainedModel):
 
     @classmethod
     def load(cls, exp_dir: Path, averaging: Averaging, bpe_model: Path | None = None) -> "TrainedConformer":
-        """Averages the `avg` epochs up to `epoch`. By default, the last quarter."""
+        """Averages the `avg` epochs up to `epoch`. By default those that dev chose, or else the last quarter."""
         last = averaging.epoch or checkpoints.last_epoch(exp_dir)
-        count = averaging.avg or min(max(last // 4, 1), _MOST_AVERAGED)
+        count = averaging.avg or chosen_count(exp_dir, last) or min(max(last // 4, 1), _MOST_AVERAGED)
         paths = checkpoints.epochs_up_to(exp_dir, last, count, required=averaging.avg or 1)
         bpe_model = bpe_model or exp_dir / "bpe.model"
         tokenizer, remedy = Tokenizer.load(bpe_model), f"Its own is {exp_dir}/bpe.model; name that with --bpe-model."

@@ -72,6 +72,7 @@ class EventLog:
         vote.unused_parameters, vote.overflowed = outcome.unused_parameters, outcome.overflowed
         if outcome.used:
             vote.used = Amount(outcome.result.utterances, outcome.result.frames * FRAME_SECONDS)
+            vote.loss = outcome.result.loss
             vote.recovered += [name for name in outcome.used["cut_ids"] if name in self.totals.rejected[split]]
         elif outcome.faults:
             vote.failure = f"every utterance of the batch was rejected, such as {outcome.faults[0]}"

@@ -14,12 +14,14 @@ from recipe_guard.common.budget import Amount
 from recipe_guard.common.faults import Fault
 from recipe_guard.guards.batch_checks import BatchChecks
 from recipe_guard.guards.forward_backward import LossFunction
-from recipe_guard.guards.guarded_step import GuardedStep
+from recipe_guard.guards.guarded_step import Gradient, GuardedStep
 from recipe_guard.guards.lengths import Encoder, OutputFrames
 from recipe_guard.guards.model_state import in_mode
 from recipe_guard.guards.oom_scan import OomScan
 from recipe_guard.guards.policy import Policy
 from recipe_guard.guards.results import Result, add_up
+from recipe_guard.guards.rollback import Rollback
+from recipe_guard.guards.snapshot import TrainingState
 from recipe_guard.guards.stop_rules import StopRules
 from recipe_guard.guards.update import current_scale, lower_the_scale, update
 
@@ -61,6 +63,7 @@ class Guard:
         checks = BatchChecks(heads, tokenize, vocab_size, blank_id, self.output_frames)
         self._step = GuardedStep(model, loss_fn, checks, self._rules)
         self._scan = OomScan(self._step, optimizer)
+        self._rollback = Rollback(self._step, TrainingState(model, optimizer, [self._scaler] if self._scaler else []))
         self._output_frames: OutputFrames | None = None
 
     def expect(self, split: str, durations: Iterable[float], left_out: Sequence[Fault] = ()) -> None:
@@ -93,9 +96,13 @@ class Guard:
         Raises `TrainingStopped` on every rank when the run must end; the weights are then those before this step.
         """
         self._totals.counts.steps += 1
-        gradient = self._step.backward(batch, current_scale(self._scaler, self._model))
-        if gradient.overflowed:
-            self._rules.count_overflow(lower_the_scale(self._optimizer, self._scaler))
+        self._rollback.before_step()
+        gradient = Gradient()
+        with self._rollback.on_divergence():
+            gradient = self._step.backward(batch, current_scale(self._scaler, self._model))
+            if gradient.overflowed:
+                self._rules.count_overflow(lower_the_scale(self._optimizer, self._scaler))
+        self._rollback.note(gradient)
         if gradient.used is None:
             return gradient.result
         update(self._step.passes.parameters, self._optimizer, self._scaler, self._max_grad_norm)
@@ -115,6 +122,7 @@ class Guard:
         for split in sorted(self._totals.rejected.keys() - self._totals.expected.keys()):
             self._rules.check_budget(split, is_final=True)
         self._step.check_model()
+        self._rules.check_updates()
         return self.summary()
 
     def summary(self) -> str:
@@ -129,6 +137,6 @@ class Guard:
         self._step.passes.too_big = [(count, frames) for count, frames in state["too_big"]]
 
 
-def parts_of(guard: Guard) -> tuple[StopRules, OomScan]:
+def parts_of(guard: Guard) -> tuple[StopRules, OomScan, Rollback]:
     """For the recipe's own trainer, which shares with the plugin more than the public methods offer."""
-    return guard._rules, guard._scan
+    return guard._rules, guard._scan, guard._rollback

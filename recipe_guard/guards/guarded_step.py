@@ -27,6 +27,7 @@ class Gradient:
 
     result: Result = field(default_factory=Result)  # this rank's
     used: Amount | None = None  # by all ranks; None if there is no gradient to step on
+    loss: float = 0.0  # of those
     overflowed: bool = False  # there is none only because the fp16 scale was too high
 
 
@@ -52,7 +53,7 @@ class GuardedStep:
             return Gradient(outcome.result, overflowed=True)
         self.rules.ranks.average_gradients(self.passes.parameters, frozenset.intersection(*unused))
         used = Amount(sum(vote.used.utterances for vote in votes), sum(vote.used.seconds for vote in votes))
-        return Gradient(outcome.result, used)
+        return Gradient(outcome.result, used, sum(vote.loss for vote in votes))
 
     def evaluate(self, dev_batches: Iterable[Batch | None]) -> Result:
         """This rank's sums. A bad utterance adds nothing; if the model itself fails, the loss is infinite."""
@@ -66,16 +67,14 @@ class GuardedStep:
         return add_up(results)
 
     def check_model(self) -> None:
-        """Stop unless training has made a model that is finite, and that still works on what it was trained on."""
-        rules, counts = self.rules, self.rules.totals.counts
+        """Stop unless the model is finite, and still works on what it was trained on."""
+        rules = self.rules
         rules.check_weights(self.model)
         with undisturbed(self.model, training=False):
             self.passes.begin_step()
             has_diverged = good_batch_fails(self.passes, None)
         if any(rules.ranks.gather(has_diverged)):
             rules.stop("diverged", "The model diverged in its last step, and now fails on data that it trained on.")
-        if counts.steps and not counts.updates:
-            rules.stop("no_update", f"None of the {counts.steps} steps made an update.")
 
     def _attempt(
         self, split: str, batch: Batch | None, scale: Tensor | float | None, vote: Vote

@@ -17,6 +17,9 @@ class Policy:
     )
     max_failed_steps: int = option(10, COUNT, "In a row, before stopping.")
     max_saved_mb: float = option(500.0, NOT_NEGATIVE, "Disk for saved batches.")
+    max_rollbacks: int = option(
+        0, click.IntRange(0), "Times to go back to a healthy state when the model diverges, before stopping.", default=3
+    )
 
     def __post_init__(self) -> None:
         if self.on_bad_batch not in ("skip", "raise"):
@@ -25,3 +28,5 @@ class Policy:
             raise ValueError(f"max_rejected is {self.max_rejected}; it must be a share from 0 to 1.")
         if self.max_failed_steps < 1:
             raise ValueError(f"max_failed_steps is {self.max_failed_steps}; it must be 1 or more.")
+        if self.max_rollbacks < 0:
+            raise ValueError(f"max_rollbacks is {self.max_rollbacks}; it must be 0 or more.")

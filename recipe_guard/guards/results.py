@@ -38,6 +38,7 @@ class Vote:
     """What a rank tells the others about its batches."""
 
     used: Amount = field(default_factory=Amount)
+    loss: float = 0.0  # of those
     first_seen: Amount = field(default_factory=Amount)
     faults: list[Fault] = field(default_factory=list)
     recovered: list[str] = field(default_factory=list)  # rejected earlier, and valid now

@@ -17,18 +17,23 @@ from recipe_guard.guards.results import Vote
 from recipe_guard.runtime.failures import is_fatal
 from recipe_guard.runtime.ranks import Ranks
 
-_MODEL_FAILURES = ("model_faults", "diverged", "non_finite_weights", "scale_collapsed")
+_MODEL_FAILURES = ("model_faults", "diverged", "non_finite_weights", "scale_collapsed", "loss_jumped")
 
 
 class StopRules:
     """They need no model, so they can judge a corpus before there is one. Every rank makes the same calls."""
 
     def __init__(self, exp_dir: Path, policy: Policy) -> None:
-        self.ranks, self._policy = Ranks(), policy
+        self.ranks, self.policy = Ranks(), policy
         self.events = EventLog(exp_dir / "guard", self.ranks.rank, int(policy.max_saved_mb * 1e6))
         self.totals = self.events.totals
         self.stops_at_first_fault = policy.on_bad_batch == "raise"
         self.failures_in_a_row = 0
+        self.may_roll_back = False  # a failure of the model is then no stop
+
+    @property
+    def rollbacks_left(self) -> int:
+        return self.policy.max_rollbacks - self.totals.counts.rollbacks
 
     def expect(self, split: str, total: Amount, left_out: Sequence[Fault], version: str) -> None:
         """Take a split's size, and the cuts that were filtered out of it. Only the budget can stop for those."""
@@ -62,7 +67,7 @@ class StopRules:
         return votes
 
     def count_failures(self, votes: Sequence[Vote], model: nn.Module, error: Exception | None) -> None:
-        counts, policy = self.totals.counts, self._policy
+        counts, policy = self.totals.counts, self.policy
         skipping = [vote for vote in votes if vote.skipped]
         counts.model_faults += len(skipping)
         counts.skipped_utterances += sum(vote.skipped for vote in skipping)
@@ -75,12 +80,13 @@ class StopRules:
             self.check_weights(model)
             if self.failures_in_a_row >= policy.max_failed_steps:
                 preface = f"{self.failures_in_a_row} steps in a row failed, which is the limit (--max-failed-steps)."
-                self.stop("model_faults" if skipping else "failed_steps", f"{preface} In the last: {reason}", error)
+                code = "model_faults" if skipping else "failed_steps"
+                self.stop(code, f"{preface} In the last: {reason}", error=error)
         # A model that fails often, or on one rank only, never fails many whole steps in a row.
         share = counts.model_faults / (counts.steps * len(votes))
         if skipping and counts.model_faults >= policy.max_failed_steps and share > policy.max_rejected:
             preface = f"The model has failed on {share:.1%} of all batches, which is over the budget (--max-rejected)."
-            self.stop("model_faults", f"{preface} In the last: {reason}", error)
+            self.stop("model_faults", f"{preface} In the last: {reason}", error=error)
 
     def count_overflow(self, new_scale: float) -> None:
         self.totals.counts.overflows += 1
@@ -88,23 +94,30 @@ class StopRules:
             self.stop(
                 "scale_collapsed",
                 f"grad_scale is too small: it fell to {new_scale:.1e} and gradients still overflow fp16, so the "
-                "model is diverging. Lower the learning rate, or use --use-bf16 true.",
+                "model is diverging.",
+                "Lower the learning rate, or use --use-bf16 true.",
             )
 
     def check_budget(self, split: str, is_final: bool = False) -> None:
-        if reason := self.totals.why_over_budget(split, self._policy.max_rejected, is_final):
+        if reason := self.totals.why_over_budget(split, self.policy.max_rejected, is_final):
             self.stop("budget", f"{reason}; see {self.events.folder}.")
 
     def check_weights(self, model: nn.Module) -> None:
         if names := non_finite_names(dict(model.named_parameters())):
             reason = f"The model diverged: {len(names)} of its weights are not finite, the first being {names[0]}."
-            self.stop("non_finite_weights", f"{reason} Lower the learning rate.")
+            self.stop("non_finite_weights", reason, "Lower the learning rate.")
 
-    def stop(self, code: str, reason: str, error: Exception | None = None) -> NoReturn:
+    def check_updates(self) -> None:
+        if (counts := self.totals.counts).steps and not counts.updates:
+            self.stop("no_update", f"None of the {counts.steps} steps made an update.")
+
+    def stop(self, code: str, reason: str, remedy: str = "", error: Exception | None = None) -> NoReturn:
         """For reasons that every rank finds by itself."""
-        if self.ranks.rank == 0:
-            self.events.write(code, "stopped", reason)
-        raise (ModelFailed if code in _MODEL_FAILURES else TrainingStopped)(reason) from error
+        is_the_model = code in _MODEL_FAILURES
+        stop = ModelFailed(reason, remedy, code) if is_the_model else TrainingStopped(reason)
+        if self.ranks.rank == 0 and not (is_the_model and self.may_roll_back):
+            self.events.write(code, "stopped", str(stop))
+        raise stop from error
 
 
 def at_first_fault(cause: object) -> str:

@@ -24,6 +24,7 @@ class Counts:
     skipped_utterances: int = 0  # in those
     overflows: int = 0
     splits: int = 0
+    rollbacks: int = 0
 
     def add_update(self, used: Amount) -> None:
         self.updates += 1
@@ -91,6 +92,7 @@ class Totals:
             "Steps that made no update because they failed": counts.failed_steps,
             "Steps skipped to lower the fp16 scale": counts.overflows,
             "Batch sizes that were split to fit in memory": counts.splits,
+            "Rollbacks after the model diverged": counts.rollbacks,
         }
         return "\n".join([*lines, *(f"{what}: {count:,}." for what, count in notes.items() if count)])
 

@@ -28,11 +28,18 @@ def read_run(exp_dir: Path) -> tuple[ModelSettings, int, str]:
 
 
 def is_icefalls(path: Path) -> bool:
-    """By its keys, without unpickling the objects that icefall stores."""
+    return b"batch_idx_train" in _pickled_keys(path) and not is_ours(path)
+
+
+def is_ours(path: Path) -> bool:
+    return b"model_settings" in _pickled_keys(path)
+
+
+def _pickled_keys(path: Path) -> bytes:
+    """Without unpickling the objects that icefall stores."""
     with suppress(OSError, zipfile.BadZipFile, StopIteration), zipfile.ZipFile(path) as archive:
-        keys = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
-        return b"batch_idx_train" in keys and b"model_settings" not in keys
-    return False
+        return archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+    return b""
 
 
 def load(path: Path) -> Checkpoint:

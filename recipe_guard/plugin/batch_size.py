@@ -7,23 +7,24 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from recipe_guard.common import sizing
 from recipe_guard.common.feasibility import LONG_SECONDS
 from recipe_guard.common.history import read_history
 
 log = logging.getLogger(__name__)
 
-_BATCHES_IN_AN_EPOCH = 50  # at the least
-_SMALLEST, _USUAL, _LARGEST = 10, 200, 4000  # seconds
-_UPDATES = 10_000  # that a larger batch than the usual must leave: the recipes warm up for 2,000 to 4,000
+_SMALLEST, _LARGEST = 10, 4000  # seconds
 
 
-def usual_max_duration(seconds: Sequence[float]) -> int:
-    wanted = max(sum(seconds) / _BATCHES_IN_AN_EPOCH, _SMALLEST, *(each for each in seconds if each <= LONG_SECONDS))
-    return min(math.ceil(wanted), _USUAL)
+def usual_max_duration(seconds: Sequence[float], device_type: str = "cuda") -> int:
+    for_enough_steps = sum(seconds) / sizing.FEWEST_STEPS_PER_EPOCH[device_type]
+    wanted = max(for_enough_steps, _SMALLEST, *(each for each in seconds if each <= LONG_SECONDS))
+    return min(math.ceil(wanted), sizing.USUAL_GPU_BATCH_SECONDS)
 
 
 def largest_useful_duration(seconds: Sequence[float], epochs: int, world_size: int) -> int:
-    return max(usual_max_duration(seconds), min(int(sum(seconds) * epochs / (_UPDATES * world_size)), _LARGEST))
+    for_enough_updates = int(sum(seconds) * epochs / (sizing.FEWEST_UPDATES * world_size))
+    return max(usual_max_duration(seconds), min(for_enough_updates, _LARGEST))
 
 
 def measure_max_duration(most: int, folder: Path, command_for: Callable[[int, Path], list[str]]) -> int:

@@ -21,6 +21,7 @@ from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script import lexicon
 from recipe_guard.plugin.script.checklist import Checklist
 from recipe_guard.plugin.script.patching import Arguments, Script, prepare_process, top_level_names
+from recipe_guard.plugin.train.progress import quieten_console
 from recipe_guard.plugin.train.training import Training
 
 log = logging.getLogger(__name__)
@@ -98,6 +99,8 @@ def _attach(kind: Callable[..., Any], path: Path, options: ExecOptions) -> tuple
     def announce(setup_logger: Callable[..., Any], arguments: Arguments) -> None:
         setup_logger(**arguments)
         share_log_files()
+        if options.progress:
+            quieten_console()
         log.log(logging.WARNING if checklist.missing else logging.INFO, checklist)
 
     if not script.around("setup_logger", announce):
@@ -108,8 +111,13 @@ def _attach(kind: Callable[..., Any], path: Path, options: ExecOptions) -> tuple
 def _kind_of(path: Path, options: ExecOptions) -> type | None:
     names = top_level_names(path)
     kind = next((kind for kind, needed in _NEEDED.items() if needed <= names), None)
-    given = {"--train-cuts": options.train_cuts, "--limits": options.limits}
-    unusable = {"--test-cuts": options.test_cuts} if kind is Training else given
+    given: dict[str, object] = {
+        "--train-cuts": options.train_cuts,
+        "--limits": options.limits,
+        "--warm-step": options.warm_step,
+    }
+    given |= {"--spec-aug-start-epoch": options.spec_aug_start_epoch, "--finetune-from": options.finetuning}
+    unusable: dict[str, object] = {"--test-cuts": options.test_cuts} if kind is Training else given
     if kind is None:
         unusable |= {"--dev-cuts": options.dev_cuts, "--test-cuts": options.test_cuts}
     if flag := next((flag for flag, value in unusable.items() if value), None):

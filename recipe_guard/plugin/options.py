@@ -1,12 +1,13 @@
 """What a user can ask of `recipe-guard exec`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import click
 
-from recipe_guard.common.options import EXISTING_FILE, automatic, option
+from recipe_guard.common.options import COUNT, EXISTING_FILE, automatic, option
 from recipe_guard.guards.options import StepOptions
+from recipe_guard.models.options import Finetuning
 from recipe_guard.scoring.options import CoverageOptions
 
 
@@ -28,4 +29,10 @@ class ExecOptions(CoverageOptions, PluginOptions):
     dev_cuts: tuple[Path, ...] = option((), EXISTING_FILE, "Validate on these instead. May be repeated.")
     test_cuts: Path | None = option(None, EXISTING_FILE, "Decode these instead.")
     limits: Path | None = option(None, EXISTING_FILE, "A limits.json, in place of the recipe's duration filter.")
+    warm_step: int | None = option(None, COUNT, "Steps of warm-up, in place of the script's own.", metavar="N")
+    spec_aug_start_epoch: int | None = option(None, COUNT, "The first epoch with SpecAugment.", metavar="N")
+    finetuning: Finetuning = field(default_factory=Finetuning)
+    progress: bool = option(
+        False, bool, "Show the error rate on --dev-cuts and the time left, and not the script's log.", is_flag=True
+    )
     scan_only: bool = option(False, bool, "Find how large a batch can be, and end.", is_flag=True, hidden=True)

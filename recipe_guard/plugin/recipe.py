@@ -1,11 +1,9 @@
 """From prepared data to an icefall recipe's command lines, for `run.sh --icefall-recipe`."""
 
-import argparse
-import ast
 import difflib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -13,20 +11,34 @@ from typing import Any
 
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.files import numbered, numbered_lines, write_bytes
-from recipe_guard.common.options import Folders, flag_of
+from recipe_guard.common.options import Folders, as_flags, flag_of
 from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.data.text.model_text import record_normalization
 from recipe_guard.guards.options import RunOptions
+from recipe_guard.models.chosen_epochs import chosen_count
+from recipe_guard.models.options import Finetuning
+from recipe_guard.plugin.base_model import base_shape
 from recipe_guard.plugin.batch_size import largest_useful_duration, measure_max_duration, usual_max_duration
-from recipe_guard.plugin.script.patching import parse
+from recipe_guard.plugin.plan import Plan
+from recipe_guard.plugin.schedule import Workload, fit_schedule
+from recipe_guard.plugin.script.flags import (
+    Flags,
+    declared_flags,
+    flags_of,
+    mentions,
+    model_flags,
+    spell,
+    take,
+    value_in,
+)
 from recipe_guard.plugin.trained.checkpoints import for_decoding, has_running_average, load_params
+from recipe_guard.plugin.zipformer_shapes import SHAPING
 from recipe_guard.scoring.coverage import choose_splits
 
-_USUAL_EPOCHS = 30
 _PLAIN_SEARCHES = (("greedy_search",), ("ctc-greedy-search", "ctc-decoding"))
-_TRAINED_IN = ("--context-size", "--num-decoder-layers")  # model flags that scripts declare apart from the rest
+_FOR_EXEC = ("--warm-step", "--spec-aug-start-epoch")  # parts of a schedule that the scripts have no flag for
 
 
 class Recipe:
@@ -39,42 +51,85 @@ class Recipe:
             raise UsageError(f"{folder} has no train.py. Name a folder such as egs/librispeech/ASR/zipformer.")
 
     def training(
-        self, options: RunOptions, flags: Sequence[str], command: Callable[[list[str]], list[str]]
+        self,
+        options: RunOptions,
+        finetuning: Finetuning,
+        flags: Sequence[str],
+        command: Callable[[list[str]], list[str]],
     ) -> list[str]:
         """The user's `flags` come last, and so win. `command` makes a command line of the arguments of `exec`."""
-        data, settings = self._data, _by_flag(asdict(options))
+        data, known = self._data, flags_of(self._train_script)
+        settings = _by_flag(asdict(options) | {"size": None})
+        self._require_trainable(known, settings)
+        resumption, trained = self._resumption(known)
+        work = Workload(sum(self._seconds), "cuda" if _has_gpu() else "cpu", options.world_size)
+        plan = self._plan(options.size, finetuning, work, flags, is_resumed=bool(resumption))
+        given = [*spell(settings), *flags]
+        ours: Flags = {"--train-cuts": data.train_manifests(), "--dev-cuts": data.cuts("dev")}
+        ours["--limits"] = data.prepared(data.limits)
+        for flag in (flag for flag in _FOR_EXEC if flag not in known):
+            value, flags = take(flag, flags)
+            ours |= {flag: value} if value else {}
+        its = self._places() | resumption
+        its["--max-duration"] = trained.get("max_duration") or usual_max_duration(self._seconds, work.device_type)
+
+        def spelled(changes: Mapping[str, Any], *for_exec: str) -> list[str]:
+            theirs = [*spell(plan.script_flags | its | settings, known), *flags, *spell(changes, known)]
+            return command([*for_exec, *spell(plan.exec_flags | ours), str(self._train_script), *theirs])
+
+        def scan_only(seconds: int, folder: Path) -> list[str]:
+            return spelled({"--max-duration": seconds, "--exp-dir": folder, "--world-size": 1}, "--scan-only")
+
+        if options.precision is None and not value_in(flags, "--use-fp16") and not value_in(flags, "--use-bf16"):
+            chosen = (
+                {name: trained.get(name) for name in ("use_fp16", "use_bf16")} if trained else {"use_fp16": _has_gpu()}
+            )
+            its |= _by_flag(chosen)
+        if not resumption:
+            if not value_in(given, "--max-duration") and _has_gpu():
+                most = largest_useful_duration(self._seconds, options.num_epochs or work.epochs, options.world_size)
+                its["--max-duration"] = measure_max_duration(most, self._exp_dir / ".scan", scan_only)
+            max_duration = _seconds_in(value_in(given, "--max-duration") or its["--max-duration"])
+            schedule, plan.exec_flags = fit_schedule(work, max_duration, known, bool(finetuning))
+            plan.script_flags |= schedule
+            plan.save(self._exp_dir)
+        plan.announce(work, [*given, *spell(ours)])
+        return spelled({}, "--progress", *(as_flags(finetuning) if finetuning and not resumption else ()))
+
+    def _require_trainable(self, known: Flags, settings: Flags) -> None:
+        data = self._data
         if "dev" not in data.splits():
             raise UsageError(f"icefall's recipes need a dev set, and {data.root} has none. Name one with --dev.")
-        known = self._flags_of(self._train_script)
-        if "--exp-dir" not in known or known.isdisjoint(("--bpe-model", "--lang-dir")):
+        if "--exp-dir" not in known or known.keys().isdisjoint(("--bpe-model", "--lang-dir")):
             raise UsageError(f"{self._train_script} takes no --exp-dir or no BPE model, so only `exec` can run it.")
         if unknown := [flag for flag, value in settings.items() if value is True and flag not in known]:
             raise UsageError(f"{self._train_script} has no {unknown[0]}.")
         if any(is_in_a_shard(line) for _, line in numbered_lines(data.prepared(data.cuts("train")))):
             raise UsageError(f"The features of {data.root} lie in your shards. Prepare it again with --shar false.")
-        self._claim_exp_dir()
-        train_cuts = data.train_manifests()
-        ours = {"--train-cuts": train_cuts, "--dev-cuts": data.cuts("dev"), "--limits": data.prepared(data.limits)}
-        resumption, trained = self._resumption(known)
-        its = self._places() | {"--max-duration": usual_max_duration(self._seconds)} | resumption
 
-        def spelled(changes: Mapping[str, Any], *for_exec: str) -> list[str]:
-            theirs = [*_spell(its | settings, known), *flags, *_spell(changes, known)]
-            return command([*for_exec, *_spell(ours), str(self._train_script), *theirs])
-
-        def scan_only(seconds: int, folder: Path) -> list[str]:
-            return spelled({"--max-duration": seconds, "--exp-dir": folder, "--world-size": 1}, "--scan-only")
-
-        if options.precision is None and not _value_in(flags, "--use-fp16") and not _value_in(flags, "--use-bf16"):
-            chosen = (
-                {name: trained.get(name) for name in ("use_fp16", "use_bf16")} if trained else {"use_fp16": _has_gpu()}
-            )
-            its |= _by_flag(chosen)
-        if not options.max_duration and not _value_in(flags, "--max-duration") and _has_gpu():
-            most = largest_useful_duration(self._seconds, options.num_epochs or _USUAL_EPOCHS, options.world_size)
-            earlier = trained.get("max_duration")  # a resumed run keeps its batches
-            its["--max-duration"] = earlier or measure_max_duration(most, self._exp_dir / ".scan", scan_only)
-        return spelled({})
+    def _plan(
+        self, size: str | None, finetuning: Finetuning, work: Workload, flags: Sequence[str], is_resumed: bool
+    ) -> Plan:
+        """A new run's has the model's shape, but no schedule yet."""
+        exp_dir, known, bpe_model = (
+            self._exp_dir,
+            flags_of(self._train_script),
+            self._data.prepared(self._data.bpe_model),
+        )
+        if is_resumed:
+            self._check_tokenizer()
+            finetuning.require_recorded(exp_dir)
+            return Plan.resumed(exp_dir, size)
+        plan = Plan.of_size(size, work, known, flags)
+        if finetuning:
+            shape = base_shape(finetuning, self._train_script, known, bpe_model)
+            if size and any(shape.get(flag) != (known | plan.script_flags)[flag] for flag in SHAPING):
+                raise UsageError(f"{finetuning.checkpoint} is not of --size {size}. Leave that flag out.")
+            plan = Plan(size, {flag: value for flag, value in shape.items() if value != known.get(flag)})
+        write_bytes(exp_dir / "bpe.model", bpe_model.read_bytes())
+        record_normalization(self._data, exp_dir)
+        finetuning.record(exp_dir)
+        return plan
 
     def check_training_flags(self, flags: Sequence[str]) -> None:
         """A mistyped flag would otherwise show only after preparation. argparse takes any unambiguous beginning."""
@@ -82,9 +137,10 @@ class Recipe:
             *self._train_script.resolve().parent.glob("*.py"),
             *self._train_script.resolve().parents[1].glob("local/*.py"),
         ]
-        for name in (each.partition("=")[0] for each in flags if each.startswith("--") and each != "--help"):
-            if not any(_mentions(file, f'"{name}') or _mentions(file, f"'{name}") for file in near if file.exists()):
-                close = difflib.get_close_matches(name, self._flags_of(self._train_script), n=1)
+        names = [each.partition("=")[0] for each in flags if each.startswith("--")]
+        for name in (name for name in names if name not in ("--help", *_FOR_EXEC)):
+            if not any(mentions(file, f'"{name}') or mentions(file, f"'{name}") for file in near if file.exists()):
+                close = difflib.get_close_matches(name, flags_of(self._train_script), n=1)
                 raise UsageError(f"{self._train_script} has no {name}." + (f" Is it {close[0]}?" if close else ""))
 
     def decodings(
@@ -97,28 +153,28 @@ class Recipe:
         trained = load_params(self._exp_dir / f"epoch-{epoch}.pt")
         self._check_tokenizer()
         scripts = self.scripts_for(methods or self._default_methods(trained))
-        of_the_model, max_duration = self._places() | self._model_flags(trained), usual_max_duration(self._seconds)
-        avg = _value_in(flags, "--avg") or settings.get("--avg", 0)
+        of_the_model, max_duration = (
+            self._places() | model_flags(self._train_script, for_decoding(trained)),
+            usual_max_duration(self._seconds),
+        )
+        settings = ({"--avg": count} if (count := chosen_count(self._exp_dir, epoch)) else {}) | settings
+        avg = value_in(flags, "--avg") or settings.get("--avg", 0)
         is_averaged = str(avg).isdigit() and has_running_average(self._exp_dir, epoch, int(avg), trained)
         for split, (method, script) in itertools.product(splits, scripts.items()):
             its = of_the_model | {"--avg": 1, "--use-averaged-model": is_averaged}
             its |= {"--decoding-method": method, "--method": method, "--max-duration": max_duration}
             its |= settings | {"--epoch": epoch}
-            known = self._flags_of(script)
-            if _mentions(script, "add_model_arguments"):
-                known |= _declared_flags(self._train_script, "add_model_arguments")
+            known = flags_of(script)
+            if mentions(script, "add_model_arguments"):
+                known |= declared_flags(self._train_script, "add_model_arguments")
             ours = {"--test-cuts": self._data.prepared(self._data.cuts(split))}
-            yield [*_spell(ours), str(script), *_spell(its, known), *flags]
+            yield [*spell(ours), str(script), *spell(its, known), *flags]
 
     def scripts_for(self, methods: Sequence[str]) -> dict[str, Path]:
         scripts = {method: script for method in methods if (script := self._script_for(method))}
         if unknown := [method for method in methods if method not in scripts]:
             raise UsageError(f"Neither decode.py nor ctc_decode.py of {self._folder} has the method {unknown[0]}.")
         return scripts
-
-    def _flags_of(self, script: Path) -> set[str]:
-        files = [script, *script.resolve().parent.glob("*data*module*.py")]
-        return {flag for file in files if file.exists() for flag in _declared_flags(file)}
 
     def _places(self) -> dict[str, Any]:
         data = self._data
@@ -129,20 +185,13 @@ class Recipe:
     def _seconds(self) -> list[float]:
         return [row.seconds for row in read_ledger(self._data.ledger("train")) if row.status != "rejected"]
 
-    def _resumption(self, known: set[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _resumption(self, known: Flags) -> tuple[dict[str, Any], dict[str, Any]]:
         """The flags that resume, and what the checkpoint says of its run."""
         epochs, steps = numbered(self._exp_dir, "epoch"), numbered(self._exp_dir, "checkpoint")
         last_epoch = load_params(epochs[max(epochs)]) if epochs else {}
         if steps and "--start-batch" in known and max(steps) > last_epoch.get("batch_idx_train", 0):
             return {"--start-batch": max(steps)}, load_params(steps[max(steps)])
         return {"--start-epoch": max(epochs) + 1} if epochs else {}, last_epoch
-
-    def _claim_exp_dir(self) -> None:
-        if numbered(self._exp_dir, "epoch") or numbered(self._exp_dir, "checkpoint"):
-            self._check_tokenizer()
-        else:
-            write_bytes(self._exp_dir / "bpe.model", self._data.prepared(self._data.bpe_model).read_bytes())
-            record_normalization(self._data, self._exp_dir)
 
     def _check_tokenizer(self) -> None:
         trained_with, prepared = self._exp_dir / "bpe.model", self._data.prepared(self._data.bpe_model)
@@ -154,7 +203,7 @@ class Recipe:
     def _script_for(self, method: str) -> Path | None:
         scripts = [self._folder / name for name in ("decode.py", "ctc_decode.py")]
         scripts = scripts[::-1] if method.startswith("ctc") else scripts
-        return next((script for script in scripts if script.is_file() and _mentions(script, f'"{method}"')), None)
+        return next((script for script in scripts if script.is_file() and mentions(script, f'"{method}"')), None)
 
     def _default_methods(self, trained: Mapping[str, Any]) -> list[str]:
         """For each head, the plainest search that the recipe has. None needs a lexicon or a language model."""
@@ -164,12 +213,6 @@ class Recipe:
             raise UsageError(f"{self._folder} has no plain search for this model. Name one with --decoding-method.")
         return methods
 
-    def _model_flags(self, trained: Mapping[str, Any]) -> dict[str, Any]:
-        flags = [*sorted(_declared_flags(self._train_script, "add_model_arguments")), *_TRAINED_IN]
-        params = for_decoding(trained)
-        values = {flag: params.get(flag[2:].replace("-", "_")) for flag in flags}
-        return {flag: value for flag, value in values.items() if isinstance(value, str | int | float)}
-
 
 def _by_flag(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What is `auto` or off is left to the recipe. Its --max-duration is a whole number."""
@@ -177,35 +220,16 @@ def _by_flag(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {flag: math.ceil(value) if isinstance(value, float) else value for flag, value in given.items()}
 
 
-def _value_in(flags: Sequence[str], flag: str) -> str | None:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(flag, dest="value", nargs="?")
-    value: str | None = parser.parse_known_args(flags)[0].value
-    return value
+def _seconds_in(value: str | float) -> float:
+    try:
+        if 0 < (seconds := float(value)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise UsageError(f"--max-duration must be a positive number of seconds, not {value}.")
 
 
 def _has_gpu() -> bool:
     import torch
 
     return torch.cuda.device_count() > 0  # unlike `is_available`, it starts no CUDA in this process
-
-
-def _spell(values: Mapping[str, Any], known: Iterable[str] | None = None) -> list[str]:
-    return [
-        f"{flag}={each}"
-        for flag, value in values.items()
-        if known is None or flag in known
-        for each in (value if isinstance(value, list) else [value])
-    ]
-
-
-def _declared_flags(file: Path, function: str | None = None) -> set[str]:
-    """Read from the source: importing a script takes seconds, and can be done only once in a process."""
-    scopes = [node for node in parse(file).body if function in (None, getattr(node, "name", ""))]
-    calls = [node for scope in scopes for node in ast.walk(scope) if isinstance(node, ast.Call)]
-    declared = [name for call in calls if ast.unparse(call.func).endswith(".add_argument") for name in call.args]
-    return {str(name.value) for name in declared if isinstance(name, ast.Constant)}
-
-
-def _mentions(script: Path, name: str) -> bool:
-    return name.encode() in script.read_bytes()

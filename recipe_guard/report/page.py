@@ -57,6 +57,7 @@ def write_page(facts: Facts, verdict: Conclusion) -> Path:
 def _plots(facts: Facts) -> dict[str, Markup | None]:
     drawn = {
         "loss": plots.loss_curves(facts.history, facts.events.kinds.values()),
+        "dev": plots.dev_curves(facts.history),
         "memory": plots.memory_scan(facts.history),
         "durations": None,
         "rates": None,

@@ -49,6 +49,7 @@ _MARKS = {
     "split": ("s", _GREEN),
     "retried": ("o", _GREY),
     "skipped": ("D", _AMBER),
+    "rolled_back": ("<", _RED),
     "stopped": ("X", _RED),
 }
 
@@ -122,10 +123,24 @@ def loss_curves(history: Past, kinds: Iterable[Kind]) -> Markup | None:
                     "linestyle": "",
                     "clip_on": False,
                 }
-                axes.plot(list(distinct), [0.97] * len(distinct), transform=top, label=action, **style)
+                axes.plot(
+                    list(distinct), [0.97] * len(distinct), transform=top, label=action.replace("_", " "), **style
+                )
         if resumed := history.first_steps[1:][-_BINS:]:
             axes.vlines(resumed, 0, 1, transform=top, color=_GREY, linestyle=":", linewidth=1, label="resumed")
         axes.set_xlim(0, last_step * 1.02)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return plot.svg
+
+
+def dev_curves(history: Past) -> Markup | None:
+    if not (points := history.dev):
+        return None
+    with (plot := _Plot()).drawing("epoch", "CER, %" if points[-1].metric == "cer" else "WER, %") as axes:
+        for head, colour in (("transducer", _BLUE), ("ctc", _GREEN)):
+            if pairs := [(point.epoch, point.percent[head]) for point in points if head in point.percent]:
+                axes.plot(*zip(*pairs, strict=True), color=colour, linewidth=1.3, marker=".", label=head)
+        axes.set_ylim(0, min(axes.get_ylim()[1], 110))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return plot.svg
 

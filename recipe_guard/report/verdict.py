@@ -7,10 +7,10 @@ from typing import Literal
 
 from recipe_guard.common.console import plural, some
 from recipe_guard.report.facts import Facts, epoch_of
+from recipe_guard.scoring.error_rates import USELESS_PERCENT
 
 Level = Literal["done", "caution", "failed"]
 
-_USELESS_ERROR_RATE = 80.0
 _SEE_OUTPUT = "The command's own output says why. If it was interrupted, the same command resumes it."
 
 
@@ -111,11 +111,13 @@ def _cautions(facts: Facts) -> Iterator[str]:
             yield f"There is no current score for {some(unscored)}."
         elif all(score.split == "dev" for score in scores):
             yield "Only dev is scored, and no test set."
-        if min(score.rate.percent for score in scores) >= _USELESS_ERROR_RATE:
+        if min(score.rate.percent for score in scores) >= USELESS_PERCENT:
             yield "The model recognises next to nothing. Look at the loss curves: it may need more epochs or data."
         yield from _older_weights(facts)
         if not facts.corpus and (facts.exp_dir / "run.json").exists():
             yield f"{facts.data.root} holds no prepared data, so the scores were not checked against the test sets."
+    if rollbacks := sum(kind.times for kind in facts.events.kinds.values() if kind.action == "rolled_back"):
+        yield f"The model diverged, and training went on after {plural(rollbacks, 'rollback')}. Lower --base-lr."
     if facts.has_other_tokenizer:
         yield f"{facts.exp_dir} was trained with another tokenizer than {facts.data.root} has now."
     for export in facts.exports:

@@ -20,6 +20,7 @@ __all__ = ["HOTWORD_PARTS", "UNIT_OF", "ErrorRate", "align", "headline", "read_t
 
 UNIT_OF = {"wer": "word", "cer": "character"}
 HOTWORD_PARTS = {"hotwords": "on_hotwords", "the rest": "on_the_rest"}  # as a sentence calls them, and as JSON does
+USELESS_PERCENT = 80.0  # a model with so many errors recognises next to nothing
 
 _BOOTSTRAP_SAMPLES = 2000
 # score.json's names for the fields of `Counts`.

@@ -9,11 +9,15 @@ import torch
 from recipe_guard.common.batch import Batch
 from recipe_guard.common.console import progress
 from recipe_guard.common.errors import ModelFailed, RecipeError, TrainingStopped
-from recipe_guard.common.files import numbered
+from recipe_guard.common.history import History
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.text.model_text import record_normalization
+from recipe_guard.decode.dev_progress import DevProgress
+from recipe_guard.decode.options import Averaging
+from recipe_guard.decode.trained_conformer import TrainedConformer
 from recipe_guard.loading.buckets import Buckets
 from recipe_guard.loading.loader import Augmentation
+from recipe_guard.models.chosen_epochs import forget_choice, remove_old_checkpoints
 from recipe_guard.runtime.devices import own_device
 from recipe_guard.runtime.failures import is_fatal
 from recipe_guard.runtime.loader_workers import explain_worker_deaths
@@ -37,13 +41,22 @@ def train(options: TrainOptions) -> None:
         # Tiny gradients and Adam's squares of them would otherwise slow a CPU to a crawl.
         torch.set_flush_denormal(True)
         run = Run(options, device, ranks)
-        if ranks.rank == 0 and run.position.epoch <= run.num_epochs:
-            saving.write_run(options.exp_dir, run.model.settings, run.tokenizer, options.seed, run.precision)
-            record_normalization(DataDir(options.data_dir), options.exp_dir)
         curves = options.exp_dir / "tensorboard" if options.tensorboard and ranks.rank == 0 else None
         monitor = Monitor(curves, run.position.step + 1, options.exp_dir if ranks.rank == 0 else None)
         with closing(monitor):
+            if ranks.rank == 0 and run.position.epoch <= run.num_epochs:
+                _record_start(run)
             Loop(run, monitor).train()
+
+
+def _record_start(run: Run) -> None:
+    options, exp_dir = run.options, run.options.exp_dir
+    saving.write_run(exp_dir, run.model.settings, run.tokenizer, options.seed, run.precision)
+    record_normalization(DataDir(options.data_dir), exp_dir)
+    History(exp_dir).settings(run.parameter_count, run.schedule.base_lr, options.seed)
+    forget_choice(exp_dir)
+    if not run.position.step:
+        options.finetuning.record(exp_dir)
 
 
 class Loop:
@@ -51,6 +64,10 @@ class Loop:
         self._run, self._monitor, self._options = run, monitor, run.options
         self._signal = ""
         self._saved_step = run.position.step
+        self._progress: DevProgress | None = None
+        if run.ranks.rank == 0:
+            dev = [DataDir(run.options.data_dir).cuts("dev")] if run.dev else []
+            self._progress = DevProgress(run.options.exp_dir, dev, run.num_epochs, run.schedule.warm_step)
 
     def train(self) -> None:
         run = self._run
@@ -58,10 +75,14 @@ class Loop:
             log.info(f"All {run.num_epochs} epochs are trained. Raise --num-epochs for more.")
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note_signal)
+        if self._progress and self._options.finetuning and not run.position.step:
+            self._progress.before_finetuning(run.as_trained())
         try:
             while run.position.epoch <= run.num_epochs:
                 self._train_epoch()
             run.guard.finish()
+            if self._progress:
+                self._progress.choose_epochs(self._averaged)
         except TrainingStopped as stop:
             # The failed step changed nothing. After a CUDA error, though, the weights are out of reach.
             with suppress(TrainingStopped):
@@ -73,6 +94,11 @@ class Loop:
         finally:
             if self._options.guards:
                 log.info(run.guard.summary())
+
+    def _averaged(self, count: int) -> TrainedConformer:
+        model = TrainedConformer.load(self._options.exp_dir, Averaging(avg=count))
+        model.module.to(self._run.device)
+        return model
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signal = signal.Signals(number).name
@@ -98,15 +124,21 @@ class Loop:
             if position.step % options.valid_interval == 0 and not is_last:
                 self._validate(place)
             if position.step % options.save_every_n == 0:
+                run.rollback.before_saving()
                 self._save_step()
             if name := max(run.ranks.gather(self._signal)):
                 self._save_step()
                 raise RecipeError(f"Stopped by {name}. Run the same command again to resume.")
 
+        run.rollback.before_saving()
         self._validate(f"Epoch {position.epoch}")
+        if self._progress:
+            self._progress.after_epoch(run.as_trained(), position.epoch, position.step)
         run.position = Position(position.epoch + 1, 0, position.step)
         run.save(f"epoch-{position.epoch}.pt")
         self._saved_step = position.step
+        if run.ranks.rank == 0:
+            remove_old_checkpoints(options.exp_dir, "epoch", options.keep_epochs)
 
     def _step(self, batch: Batch | None, epochs_done: float) -> float:
         run, step = self._run, self._run.position.step + 1
@@ -116,7 +148,7 @@ class Loop:
         run.objective.warmth = run.schedule.warmth(step)
         seed_everything(self._options.seed, step, run.ranks.rank)  # so a resumed run drops out alike
         self._monitor.add(run.stepper.step(batch))
-        return learning_rate
+        return min(learning_rate, run.rollback.highest_rate)
 
     def _validate(self, place: str) -> None:
         run, dev = self._run, self._run.dev
@@ -133,6 +165,4 @@ class Loop:
             log.info(f"Saved {run.save(f'checkpoint-{run.position.step}.pt', together)}.")
             self._saved_step = run.position.step
             if run.ranks.rank == 0:
-                by_step = numbered(self._options.exp_dir, "checkpoint")
-                for path in list(by_step.values())[: -self._options.keep_last_k]:
-                    path.unlink()
+                remove_old_checkpoints(self._options.exp_dir, "checkpoint", self._options.keep_last_k)

@@ -1,21 +1,19 @@
 """What a user can ask of the recipe's own trainer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import click
 
 from recipe_guard.common.options import COUNT, POSITIVE, Folders, Number, automatic, heads_option, option, switch
 from recipe_guard.data.layout import DEFAULT_BUFFER_SIZE
 from recipe_guard.guards.options import RunOptions, StepOptions
-from recipe_guard.models.settings import PRESETS
+from recipe_guard.models.options import Finetuning
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(StepOptions, RunOptions, Folders):
     heads: tuple[str, ...] = heads_option()
-    size: str | None = automatic(
-        click.Choice(list(PRESETS)), "|".join(PRESETS), "auto goes by the hours and the device."
-    )
+    finetuning: Finetuning = field(default_factory=Finetuning)
     num_buckets: int = option(30, COUNT, "At most; a small corpus gets fewer.")
     shar: bool = switch(False, "Stream train from the shards of `recipe-guard prepare --shar true`.")
     buffer_size: int = option(DEFAULT_BUFFER_SIZE, COUNT, "Cuts that a reader of shards shuffles.")

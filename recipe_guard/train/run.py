@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from recipe_guard.common import sizing
 from recipe_guard.common.budget import Amount
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.feasibility import SUBSAMPLING
@@ -19,6 +20,7 @@ from recipe_guard.common.limits import Limits
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.rejections import lasting_rejections
+from recipe_guard.decode.trained_conformer import TrainedConformer
 from recipe_guard.guards.cut_filter import CutFilter
 from recipe_guard.guards.guard import Guard, parts_of
 from recipe_guard.guards.provenance import Provenance
@@ -26,6 +28,7 @@ from recipe_guard.loading.buckets import Buckets
 from recipe_guard.models import checkpoints
 from recipe_guard.models.asr_model import AsrModel
 from recipe_guard.models.checkpoints import Checkpoint
+from recipe_guard.models.initial_weights import load_initial_weights
 from recipe_guard.models.settings import PRESETS, ModelSettings
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.runtime.devices import fastest_precision, limit_memory, make_scaler
@@ -33,11 +36,13 @@ from recipe_guard.runtime.launch import require_same
 from recipe_guard.runtime.loader_workers import workers_beside_a_gpu
 from recipe_guard.runtime.random_streams import seed_everything
 from recipe_guard.runtime.ranks import Ranks
-from recipe_guard.train import saving, sizing
+from recipe_guard.train import saving
+from recipe_guard.train.base_model import load_base
 from recipe_guard.train.batch_sizes import largest_on_every_rank, worst_of_each_bucket
 from recipe_guard.train.feeds import Feed, Loading, ManifestFeed, Position, UsedCuts
 from recipe_guard.train.objective import Objective
 from recipe_guard.train.options import TrainOptions
+from recipe_guard.train.schedule import Schedule
 from recipe_guard.train.shar_feed import SharFeed
 from recipe_guard.train.unguarded import Unguarded
 
@@ -70,6 +75,7 @@ class Run:
         hours = max(self.feed.seconds, 1.0) / 3600
         resumed = checkpoints.latest(options.exp_dir)
         if resumed:
+            options.finetuning.require_recorded(options.exp_dir)
             checkpoints.verify(*resumed, self.tokenizer, data.bpe_model, _START_AFRESH)
         require_same(ranks, "checkpoints in --exp-dir", resumed[1]["batch_idx_train"] if resumed else 0)
         require_same(ranks, "data in --data-dir", (self._manifests, self.tokenizer.fingerprint))
@@ -78,13 +84,19 @@ class Run:
         self.precision = options.precision or self._run_before.get("precision") or fastest_precision(device)
         self._provenance = Provenance(options={name: getattr(options, name) for name in _SHAPING})
         self._headroom_bytes = limit_memory(device, options.memory_limit)
-        self.size, settings = self._choose_model(hours, resumed)
+        self._epochs_by_default = sizing.pick_epochs(hours, device.type)
+        base = load_base(options, self.tokenizer, data.bpe_model) if options.finetuning and not resumed else None
+        self.size, settings = self._choose_model(hours, resumed, base)
         self._build(settings)
+        if base:
+            load_initial_weights(
+                self.model, base["model"], options.finetuning.checkpoint, options.finetuning.new_tokenizer
+            )
         self.position = Position()
         stored = self._restore(*resumed) if resumed else None
 
         self.train = self._select("train", self.feed, data)
-        if not resumed and (samples := self.feed.sample_features(_CUTS_TO_CENTER_ON)):
+        if not resumed and not base and (samples := self.feed.sample_features(_CUTS_TO_CENTER_ON)):
             self.model.encoder.center_on(samples)
         self.dev = ManifestFeed(CutTable.read(data.cuts("dev")), loading) if data.cuts("dev").exists() else None
         if self.dev:
@@ -99,8 +111,17 @@ class Run:
         cut_filter.account_for(split, Amount(len(used.rows), sum(used.seconds)), self._rules, digest(self._manifests))
         return used
 
-    def _choose_model(self, hours: float, resumed: tuple[Path, Checkpoint] | None) -> tuple[str, ModelSettings]:
+    def _choose_model(
+        self, hours: float, resumed: tuple[Path, Checkpoint] | None, base: Checkpoint | None
+    ) -> tuple[str, ModelSettings]:
         options = self.options
+        if base:
+            changes: dict[str, Any] = {
+                "heads": options.heads,
+                "vocab_size": len(self.tokenizer),
+                "dropout": options.dropout,
+            }
+            return str(base["plan"]["size"]), replace(checkpoints.settings_of(base), **changes)
         if not resumed:
             size = options.size or sizing.pick_size(hours, self.device.type)
             return size, ModelSettings(PRESETS[size], options.heads, len(self.tokenizer), dropout=options.dropout)
@@ -142,7 +163,7 @@ class Run:
             max_grad_norm=_MAX_GRAD_NORM,
             policy=options.policy,
         )
-        self._rules, self._oom_scan = parts_of(self.guard)
+        self._rules, self._oom_scan, self.rollback = parts_of(self.guard)
         demands = settings, self.precision, options.backend, options.memory_limit, self.ranks.world_size
         self._oom_scan.remember_in(options.exp_dir, demands)
         self.stepper: Guard | Unguarded = self.guard
@@ -181,11 +202,10 @@ class Run:
         batches = self.feed.count_batches(self.buckets)
         steps = -(-batches // self.ranks.world_size)
 
-        epochs = sizing.pick_epochs(hours, self.device.type)
-        automatic = sizing.Schedule(sizing.pick_base_lr(self.size), sizing.pick_warm_step(steps), epochs / 3)
+        automatic = Schedule.automatic(self.size, steps, self._epochs_by_default, bool(options.finetuning))
         given = {name: value for name in asdict(automatic) if (value := getattr(options, name)) is not None}
-        self.schedule = sizing.Schedule(**(stored["schedule"] if stored else asdict(automatic)) | given)
-        self.num_epochs = options.num_epochs or epochs
+        self.schedule = Schedule(**(stored["schedule"] if stored else asdict(automatic)) | given)
+        self.num_epochs = options.num_epochs or self._epochs_by_default
         self._provenance.options |= asdict(self.schedule) | {"precision": self.precision}
         if stored and self.position.epoch > self.num_epochs:
             self._require_as_asked(stored)
@@ -193,10 +213,10 @@ class Run:
             stored["usual_frames"] if stored else _OUTPUT_FRAMES_PER_SECOND * sum(train.seconds) / batches
         )
 
-        parameters = sum(parameter.numel() for parameter in self.model.parameters())
+        self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
         log.info(
             f"For {hours:.2f} h on {self.ranks.world_size} x {self.device.type} in {self.precision}: "
-            f"--size {self.size} ({parameters / 1e6:.1f}M parameters), --num-epochs {self.num_epochs} "
+            f"--size {self.size} ({self.parameter_count / 1e6:.1f}M parameters), --num-epochs {self.num_epochs} "
             f"({steps} steps each), --warm-step {self.schedule.warm_step} (warm-up), "
             f"--base-lr {self.schedule.base_lr:g}, --lr-epochs {self.schedule.lr_epochs:.3g}."
         )
@@ -215,7 +235,9 @@ class Run:
 
     def _choose_buckets(self) -> Buckets:
         options, seconds = self.options, self.train.seconds
-        most = sizing.largest_batch_seconds(sum(seconds), self.ranks.world_size, self.device.type)
+        most = sizing.largest_batch_seconds(
+            sum(seconds), self._epochs_by_default, self.ranks.world_size, self.device.type
+        )
         buckets = Buckets.with_long_cuts_apart(
             seconds, options.max_duration or most, options.num_buckets, self.feed.readers
         )
@@ -232,6 +254,9 @@ class Run:
         if self.ranks.rank == 0:
             History(self.options.exp_dir).scanned(results, chosen=shrink)
         return buckets
+
+    def as_trained(self) -> TrainedConformer:
+        return TrainedConformer(self.model, self.tokenizer, self.options.heads, [], self.buckets.bounds[-1])
 
     def save(self, name: str, together: bool = True) -> Path:
         """Rank 0 writes. If that fails, every rank stops, unless they are no longer `together`."""

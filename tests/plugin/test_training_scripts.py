@@ -218,3 +218,14 @@ def test_mistakes_get_a_message(data, tmp_path):
     assert "--bpe-model" in run("exec", *own_data(data), script, *flags, "--bpe-model", "nowhere", code=1).err
     manifest.write_bytes(manifest.read_bytes()[:-200])
     assert "is not a valid cut" in run("exec", script, *flags, code=1).err
+
+
+def test_two_ranks_roll_back_together_and_a_later_start_keeps_the_lower_rate(prepared, tmp_path):
+    flags = *two_ranks(), "--max-duration", 3
+    done = train_toy(prepared, tmp_path, *flags, "--num-epochs", 2, "--diverge-at", 35)
+    (rollback,) = [event for event in events(tmp_path) if event["action"] == "rolled_back"]
+    assert (rollback["code"], rollback["step"], rollback["to_step"]) == ("non_finite_weights", 35, 20)
+    assert done.err.count("The weights of the 2 ranks are equal") == 2
+    assert is_finite(tmp_path / "epoch-2.pt")
+    resumed = train_toy(prepared, tmp_path, *flags, "--num-epochs", 3, "--start-epoch", 3)
+    assert "The learning rate stays at most 0.00075" in resumed.err

@@ -107,10 +107,11 @@ def test_the_dry_run_is_remembered_until_the_cuts_change(data, tmp_path):
 
 
 def as_beside_a_gpu():
-    from recipe_guard.plugin import batch_size, recipe
+    from recipe_guard.common import sizing
+    from recipe_guard.plugin import recipe
 
     recipe._has_gpu = lambda: True
-    batch_size._UPDATES = 1
+    sizing.FEWEST_UPDATES = 1
 
 
 def test_the_batch_size_is_measured_once_where_there_is_a_gpu(prepared, tmp_path):

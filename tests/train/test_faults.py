@@ -115,7 +115,7 @@ def test_raise_stops_and_the_batch_replays_without_a_checkpoint(data, tmp_path):
 
 
 def test_a_diverging_model_stops_the_run_and_saves_nothing_non_finite(prepared, tmp_path):
-    flags = ("--base-lr", 1e20, "--save-every-n", 1, "--max-failed-steps", 3)
+    flags = ("--base-lr", 1e20, "--save-every-n", 1, "--max-failed-steps", 3, "--max-rollbacks", 0)
     log = run("train", "--data-dir", prepared, "--exp-dir", tmp_path, *QUICK, *flags, code=1).err
     assert "so the model is" in log
     assert (tmp_path / "bad-model.pt").exists()
@@ -157,7 +157,7 @@ def test_a_split_batch_trains_the_recipe_as_a_whole_one_does(prepared, tmp_path)
 
 
 def _hungry_with_large_batches():
-    from recipe_guard.train import sizing
+    from recipe_guard.common import sizing
 
     sizing.FEWEST_STEPS_PER_EPOCH["cpu"] = 2
     _hungry()

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from recipe_guard.common.console import plural
-from recipe_guard.common.errors import UsageError
+from recipe_guard.common.console import plural, some
+from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.faults import Verdict, rejected
 from recipe_guard.common.files import file_digest, write_bytes, write_lines
 from recipe_guard.data.cut_table import CutTable
@@ -14,7 +14,9 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.data.stages.ownership import claim
 from recipe_guard.data.stages.stage import Stage, Tolerance
 from recipe_guard.data.text.advice import advise
+from recipe_guard.data.text.model_text import unknown_characters
 from recipe_guard.data.text.vocabulary import choose_and_train, has_mostly_phrases
+from recipe_guard.models.options import Finetuning
 from recipe_guard.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -22,7 +24,12 @@ log = logging.getLogger(__name__)
 _UNKNOWN_RATE_WORTH_A_WARNING = 0.001
 
 
-def run_bpe(data: DataDir, tokens: str, vocab_size: int, supplied: Path | None, tolerance: Tolerance) -> None:
+def run_bpe(
+    data: DataDir, tokens: str, vocab_size: int, supplied: Path | None, finetuning: Finetuning, tolerance: Tolerance
+) -> None:
+    keeps_tokenizer = bool(finetuning) and not finetuning.new_tokenizer
+    if keeps_tokenizer:
+        supplied = _tokenizer_of_base(finetuning, supplied, tokens)
     if supplied and tokens != "auto":
         raise UsageError(f"--tokens {tokens} trains a tokenizer, and --bpe-model supplies one. Leave out one of them.")
     cuts = [file_digest(data.prepared(data.cuts(split))) for split in data.splits()]
@@ -47,6 +54,37 @@ def run_bpe(data: DataDir, tokens: str, vocab_size: int, supplied: Path | None, 
             "which only a large corpus can teach. --tokens char replaces it."
         )
     stage.conclude(tolerance)
+    if keeps_tokenizer:
+        _report_unspellable(CutTable.read(data.cuts("train")), Tokenizer.load(data.bpe_model), tolerance.max_rejected)
+
+
+def _tokenizer_of_base(finetuning: Finetuning, supplied: Path | None, tokens: str) -> Path:
+    if tokens != "auto":
+        raise UsageError(
+            f"--tokens {tokens} trains a tokenizer, so with --finetune-from it needs --new-tokenizer true."
+        )
+    if not supplied and not finetuning.bpe_model.exists():
+        raise UsageError(
+            f"There is no bpe.model beside {finetuning.checkpoint}. Name its tokenizer with --bpe-model, or keep only "
+            "its encoder with --new-tokenizer true."
+        )
+    return supplied or finetuning.bpe_model
+
+
+def _report_unspellable(train: CutTable, tokenizer: Tokenizer, most: float) -> None:
+    """Fine-tuning would teach the model to say <unk> for it."""
+    if not (rows := [row for row, tokens in enumerate(train.tokens(tokenizer)) if tokenizer.unknown_id in tokens]):
+        return
+    unknown = unknown_characters((train.texts[row] or "" for row in rows), tokenizer.pieces)
+    message = (
+        f"The base model's tokenizer cannot spell {len(rows):,} of {plural(len(train), 'transcript')} of train, "
+        f"such as that of {train.ids[rows[0]]} ({train.source(rows[0])}). It lacks "
+        f"{some([repr(character) for character, _ in unknown.most_common()], 10)}. If it is a matter of case or "
+        "punctuation, pass --normalize-text upper, or lower. Otherwise --new-tokenizer true keeps only the encoder."
+    )
+    if len(rows) > most * len(train):
+        raise RecipeError(f"{message} To train on them as they are, raise --max-rejected.")
+    log.warning(message)
 
 
 def _examine(split: str, table: CutTable, tokenizer: Tokenizer) -> dict[str, Verdict]:

@@ -42,12 +42,16 @@ def trained_normalization(exp_dir: Path, pieces: Sequence[str]) -> str | None:
     return case
 
 
+def unknown_characters(texts: Iterable[str], pieces: Sequence[str]) -> Counter[str]:
+    known = _characters(pieces)
+    return Counter(each for text in texts for each in text if each not in known and not each.isspace())
+
+
 def warn_of_unknown_characters(name: str, texts: Iterable[str], pieces: Sequence[str]) -> None:
-    counts, known = Counter(character for text in texts for character in "".join(text.split())), _characters(pieces)
-    unknown = Counter({character: count for character, count in counts.items() if character not in known})
-    if unknown.total() > _NOTABLE_UNKNOWN_SHARE * counts.total():
+    text = "".join("".join(texts).split())
+    if (unknown := unknown_characters([text], pieces)).total() > _NOTABLE_UNKNOWN_SHARE * len(text):
         log.warning(
-            f"{name}: the model has no token for {unknown.total() / counts.total():.0%} of the characters, such as "
+            f"{name}: the model has no token for {unknown.total() / len(text):.0%} of the characters, such as "
             f"{some([repr(character) for character, _ in unknown.most_common()])}. Words with them count as errors. "
             "If it is a matter of case or punctuation, pass --normalize-text upper, or lower."
         )

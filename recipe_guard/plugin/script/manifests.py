@@ -81,7 +81,10 @@ def intercept(script: Script, own: Mapping[str, Sequence[Path]], read: Callable[
             if (paths := own.get(split_of(name))) is None:
                 return _each(_own_cuts(method, *args, **kwargs), name.removesuffix("_cuts"), read)
             is_train = split_of(name) == "train"
-            paths = paths if takers.setdefault((is_train, paths), name) == name else ()
+            is_taker = takers.setdefault((is_train, paths), name) == name
+            if is_train and not is_taker and _mixes_corpora(args[0]):
+                return _each(_own_cuts(method, *args, **kwargs), name.removesuffix("_cuts"), read)
+            paths = paths if is_taker else ()
             opened = [_open(path, is_train) for path in paths]
             parts = [read(name, cuts) for cuts in opened]
             if "dict" in str(inspect.signature(method).return_annotation).lower():
@@ -137,13 +140,20 @@ def _gives_speech(method: Callable[..., Any]) -> bool:
     return "musan" not in method.__name__ and {"c", "cut"}.isdisjoint(inspect.signature(method).parameters)
 
 
+def _mixes_corpora(data_module: Any) -> bool:
+    """finetune.py's `--use-mux` mixes the base model's corpus in, and ends an epoch with whichever ends first."""
+    return bool(getattr(getattr(data_module, "args", None), "use_mux", False))
+
+
 def _own_cuts(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return method(*args, **kwargs)
     except FileNotFoundError as error:
+        alternative = "give `exec` your own with --train-cuts, --dev-cuts or --test-cuts"
+        alternative += ", with --use-mux 0 to train on those alone" if _mixes_corpora(args[0]) else ""
         raise RecipeError(
             f"The script reads {error.filename}, which does not exist. Point it at its data with --manifest-dir, or "
-            "give `exec` your own with --train-cuts, --dev-cuts or --test-cuts."
+            f"{alternative}."
         ) from None
 
 

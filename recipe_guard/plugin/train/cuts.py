@@ -130,9 +130,7 @@ class ScriptCuts:
         return lasting_rejections(data, split) if split else {}
 
     def _tokenizer(self) -> Tokenizer | None:
-        params = self._state.params
-        path = Path(params.get("bpe_model") or Path(params.get("lang_dir") or "", "bpe.model"))
-        if path.is_file():
+        if path := self._state.tokenizer_path:
             return Tokenizer.load(path)
         log.warning("The script has no BPE model, so of --limits only those on duration apply.")
         return None

@@ -114,7 +114,8 @@ class TrainingLoaders:
         if dry_run.batches < _FEW_BATCHES:
             log.warning(f"{batches}, too few to learn much from. Lower --max-duration.")
         else:
-            log.info(f"{batches}, with {batched:,} of {plural(total, 'utterance')}.")
+            rest = " --drop-last passes over the rest, and over others in the next." if batched < total else ""
+            log.info(f"{batches}, with {batched:,} of {plural(total, 'utterance')}.{rest}")
         return dry_run
 
 

@@ -38,10 +38,10 @@ class EpochPosition:
         sampler._just_restored_state = True  # as lhotse marks one that must not start again
         batches = iter(loader)
         first = next(batches, None)
-        return None if first is None else _StartedLoader(loader, itertools.chain([first], batches))
+        return None if first is None else StartedLoader(loader, itertools.chain([first], batches))
 
 
-class _StartedLoader:
+class StartedLoader:
     def __init__(self, loader: Any, batches: Iterator[Any]) -> None:
         self._loader, self._batches = loader, batches
 

@@ -12,7 +12,7 @@ from recipe_guard.guards.policy import Policy
 from recipe_guard.guards.provenance import Provenance
 from recipe_guard.guards.stop_rules import StopRules
 from recipe_guard.plugin.train.mid_epoch import EpochPosition
-from recipe_guard.plugin.trained.origin import record_origin
+from recipe_guard.plugin.trained.origin import named_tokenizer, record_origin
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _NOT_SHAPING = {
 
 class RunState:
     def __init__(self, policy: Policy, script: Path) -> None:
-        self._policy, self._script = policy, script
+        self._policy, self.script = policy, script
         self.params: dict[str, Any] = {}  # the script's own, which it keeps changing
         self.history: History | None = None  # on rank 0, once the rules exist
         self.provenance = Provenance()
@@ -66,13 +66,17 @@ class RunState:
     def exp_dir(self) -> Path:
         return Path(self.params["exp_dir"])
 
+    @property
+    def tokenizer_path(self) -> Path | None:
+        return path if (path := named_tokenizer(self.params)) and path.is_file() else None
+
     def save(self) -> None:
         if self.history:
             state = self.rules.totals.state_dict() | {"train_cuts": self.provenance.utterances}
             write_json(self.rules.events.folder / "state.json", state)
             self.provenance.save(self.exp_dir)
             if not self._has_saved:
-                record_origin(self.exp_dir, self._script, self.params)
+                record_origin(self.exp_dir, self.script, self.params)
             self._has_saved = True
 
     def require_same_data(self) -> None:

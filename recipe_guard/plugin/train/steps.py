@@ -14,9 +14,11 @@ from recipe_guard.common.batch import Batch
 from recipe_guard.common.budget import Amount
 from recipe_guard.common.features import FRAME_SECONDS
 from recipe_guard.guards.batch_checks import BatchChecks
-from recipe_guard.guards.guarded_step import GuardedStep
+from recipe_guard.guards.guarded_step import Gradient, GuardedStep
 from recipe_guard.guards.oom_scan import OomScan, WorstBatch
 from recipe_guard.guards.results import Result
+from recipe_guard.guards.rollback import Rollback
+from recipe_guard.guards.snapshot import TrainingState
 from recipe_guard.guards.update import current_scale
 from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script.loaders import ScriptDataset, for_a_script
@@ -50,6 +52,8 @@ class Steps:
         self._returned: Any = (None, (script.get("MetricsTracker") or dict)())  # by the last call, less its loss
         self._optimizer: Any = None
         self._scaler: Any = None
+        self._average: Any = None  # icefall's running average of the model
+        self._rollback: Rollback | None = None
         self._is_counted = False  # the script's own OOM scan is no training
         self._awaiting_step: Amount | None = None  # what the gradients in the model come from
 
@@ -57,7 +61,7 @@ class Steps:
         """A function that steps the optimizer is about to run, with these arguments."""
         scaler = arguments.get("scaler")
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._is_counted, self._awaiting_step = is_epoch, None
+        self._is_counted, self._awaiting_step, self._average = is_epoch, None, arguments.get("model_avg")
         if (optimizer := arguments["optimizer"]) is not self._optimizer:
             self._optimizer = optimizer
             optimizer.step = self._only_on_valid_gradients(optimizer.step)
@@ -73,6 +77,14 @@ class Steps:
                 self._noise_failures.note(batch, self._state.rules.events)
             self.on_result(arguments["is_training"], result)
         return self._as_the_script_returns(loss, result)
+
+    def check_model(self) -> None:
+        """Before the script saves it."""
+        if self._rollback:
+            self._rollback.before_saving()
+        if self.guarded:
+            self.guarded.check_model()
+            self.guarded.rules.check_updates()
 
     def nothing_measured(self) -> dict[str, float]:
         """The script's kind of `info`, with its usual keys, which every rank needs for the script to sum them."""
@@ -100,9 +112,13 @@ class Steps:
                 self._scan(guarded, headroom)
         return guarded
 
+    @property
+    def _inner_optimizer(self) -> Any:
+        return getattr(self._optimizer, "optimizer", self._optimizer)  # Noam wraps one
+
     def _scan(self, guarded: GuardedStep, headroom: int) -> None:
         state, worst = self._state, self._worst_batches(guarded)
-        scan = OomScan(guarded, getattr(self._optimizer, "optimizer", self._optimizer))  # Noam wraps one
+        scan = OomScan(guarded, self._inner_optimizer)
         scan.remember_in(state.exp_dir, self.memory_settings())
         if self._options.scan_only:
             scanned = [scan.largest(batch, headroom) for batch in worst]
@@ -153,12 +169,11 @@ class Steps:
         return loss, info if isinstance(info, Mapping) else {}
 
     def _train(self, guarded: GuardedStep, batch: Batch) -> tuple[Tensor, Result]:
-        parameters, scale = guarded.passes.parameters, self._scale(guarded.model)
-        gradient = guarded.backward(batch, scale)
+        parameters = guarded.passes.parameters
+        gradient = self._backward_or_roll_back(guarded, batch) if self._is_counted else self._backward(guarded, batch)
         if gradient.used:
             gradients = [parameter.grad for parameter in parameters]
         elif gradient.overflowed and self._scaler:
-            guarded.rules.count_overflow(self._scaler.get_scale() * self._scaler.get_backoff_factor())
             gradients = one_gradient(parameters, math.inf)
         else:
             gradients = one_gradient(parameters, 0.0)
@@ -168,7 +183,25 @@ class Steps:
                 self._awaiting_step = self._awaiting_step or Amount()
                 self._awaiting_step.add(gradient.used.seconds, gradient.used.utterances)
 
+        scale = self._scale(guarded.model)
         return proxy_loss(gradient.result.loss, parameters, gradients, scale, note_gradient), gradient.result
+
+    def _backward(self, guarded: GuardedStep, batch: Batch) -> Gradient:
+        gradient = guarded.backward(batch, self._scale(guarded.model))
+        if gradient.overflowed and self._scaler:
+            guarded.rules.count_overflow(self._scaler.get_scale() * self._scaler.get_backoff_factor())
+        return gradient
+
+    def _backward_or_roll_back(self, guarded: GuardedStep, batch: Batch) -> Gradient:
+        if not self._rollback:
+            others = [each for each in (self._scaler, self._average) if each is not None]
+            self._rollback = Rollback(guarded, TrainingState(guarded.model, self._inner_optimizer, others))
+        self._rollback.before_step()
+        gradient = Gradient()
+        with self._rollback.on_divergence():
+            gradient = self._backward(guarded, batch)
+        self._rollback.note(gradient)
+        return gradient
 
     def _validate(self, guarded: GuardedStep, batch: Batch) -> tuple[Tensor, Result]:
         result = guarded.evaluate([batch])

@@ -10,6 +10,7 @@ import torch
 
 from recipe_guard.common.remembered import Remembered
 from recipe_guard.guards.results import Result, add_up
+from recipe_guard.models.chosen_epochs import forget_choice, remove_old_checkpoints
 from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script import manifests
 from recipe_guard.plugin.script.checklist import Checklist
@@ -18,10 +19,13 @@ from recipe_guard.plugin.script.patching import Arguments, Script
 from recipe_guard.plugin.train.checkpoints import guard_checkpoints
 from recipe_guard.plugin.train.cpu_ranks import allow_ranks_on_a_cpu
 from recipe_guard.plugin.train.cuts import ScriptCuts
+from recipe_guard.plugin.train.initial_weights import report_random_parts, start_from_base
 from recipe_guard.plugin.train.loaders import TrainingLoaders
 from recipe_guard.plugin.train.musan import do_without_musan
+from recipe_guard.plugin.train.progress import ScriptProgress
 from recipe_guard.plugin.train.run_state import RunState
 from recipe_guard.plugin.train.steps import Steps
+from recipe_guard.plugin.train.warm_up import WarmUp
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +36,9 @@ class Training:
     def __init__(self, script: Script, options: ExecOptions, checklist: Checklist) -> None:
         self._run, self._state = script.get("run"), RunState(options.policy, script.path)
         self._recent: dict[bool, list[Result]] = {True: [], False: []}  # by `is_training`
-        self._is_accelerated = options.is_accelerated()
+        self._options, self._is_accelerated, self._warm_up = options, options.is_accelerated(), WarmUp(options)
+        self._progress: ScriptProgress | None = None
+        self._has_begun = False
         cuts = ScriptCuts(self._state, options)
         # A few scripts validate on their test set.
         given = {"train": options.train_cuts, "dev": options.dev_cuts, "test": options.dev_cuts}
@@ -52,7 +58,8 @@ class Training:
         script.around("train_one_epoch", self._epoch)
         has_validation = script.around("compute_validation_loss", self._validation)
         script.around("display_and_save_batch", self._save_batch)
-        guard_checkpoints(script, before_saving=self._state.position.correct, after_saving=self._state.save)
+        script.around("load_model_params", report_random_parts)
+        guard_checkpoints(script, before_saving=self._state.position.correct, after_saving=self._after_saving)
         allow_ranks_on_a_cpu(script)
 
         no_loaders = "the script has no class with `*dataloaders` methods"
@@ -78,6 +85,8 @@ class Training:
         try:
             self._run(rank=rank, world_size=world_size, args=args)
             self._state.require_same_data()
+            if self._progress:
+                self._progress.choose_epochs()
         except BaseException as caught:
             error = caught
             raise
@@ -86,6 +95,22 @@ class Training:
                 self._state.history.ended(error)
         if self._state.history:
             log.info(self._state.rules.totals.summary())
+
+    def _after_saving(self) -> None:
+        self._state.save()
+        if self._state.history:
+            remove_old_checkpoints(self._state.exp_dir, "epoch", self._options.keep_epochs)
+
+    def _begin_training(self, arguments: Arguments) -> None:
+        """Before the first epoch of this start."""
+        state, model = self._state, arguments["model"]
+        if self._options.finetuning and not state.params.get("batch_idx_train"):
+            start_from_base(self._options.finetuning, arguments)
+        if state.rules.ranks.rank == 0 and state.history:
+            forget_choice(state.exp_dir)
+            rate = next((state.params[name] for name in ("base_lr", "initial_lr", "lr") if name in state.params), None)
+            state.history.settings(sum(each.numel() for each in model.parameters()), rate, state.params.get("seed"))
+            self._progress = ScriptProgress(state, self._options, model) if self._options.progress else None
 
     def _keep_params(self, get_params: Callable[..., Any], arguments: Arguments) -> Any:
         self._state.params = get_params(**arguments)
@@ -110,18 +135,26 @@ class Training:
 
     def _epoch(self, train_one_epoch: Callable[..., Any], arguments: Arguments) -> Any:
         position = self._state.position
+        if not self._has_begun:
+            self._has_begun = True
+            self._begin_training(arguments)
+        self._warm_up.before_epoch(self._state.params, arguments)
         if "train_dl" in arguments:
             arguments = arguments | {"train_dl": position.rest_of_epoch(arguments["train_dl"], self._state.params)}
             if arguments["train_dl"] is None:  # the script would divide by its frames
                 position.batches_done = None
                 return None
+            if self._progress and (dry_runs := self._loaders.dry_runs["train"]):
+                arguments["train_dl"] = self._progress.showing(arguments["train_dl"], dry_runs[0].batches)
         self._steps.enter(arguments, is_epoch=True)
         returned = train_one_epoch(**arguments)
         position.batches_done = None
         self._plot("train", add_up(self._take(is_training=True)).info)
+        self._steps.check_model()
         if self._steps.guarded:
-            self._steps.guarded.check_model()  # before the script saves it
             self._compare_ranks(self._steps.guarded.passes.parameters)
+        if self._progress:
+            self._progress.after_epoch()
         return returned
 
     def _compare_ranks(self, parameters: Sequence[torch.Tensor]) -> None:

@@ -49,6 +49,16 @@ def has_running_average(exp_dir: Path, epoch: int, avg: int, params: Mapping[str
     return _updates(params) > _updates(load_params(before))
 
 
+def averaged(exp_dir: Path, epoch: int, avg: int, params: Mapping[str, Any]) -> tuple[list[Path], dict[str, "Tensor"]]:
+    """The checkpoints that `--epoch` and `--avg` read, and the weights. `params` are those of the last."""
+    from recipe_guard.models.checkpoints import epochs_up_to
+
+    if has_running_average(exp_dir, epoch, avg, params):
+        paths = [exp_dir / f"epoch-{epoch - avg}.pt", exp_dir / f"epoch-{epoch}.pt"]
+        return paths, running_average_between(*paths)
+    return (paths := epochs_up_to(exp_dir, epoch, avg, required=avg)), mean_of(paths)
+
+
 def running_average_between(before: Path, last: Path) -> dict[str, "Tensor"]:
     """Each checkpoint has the mean of the weights since training began, so the mean between two follows."""
     start, end = load(before), load(last)

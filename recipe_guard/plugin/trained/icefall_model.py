@@ -16,6 +16,7 @@ from recipe_guard.decode.options import Averaging
 from recipe_guard.decode.trained_model import TrainedModel, TransducerHead
 from recipe_guard.guards.provenance import Provenance
 from recipe_guard.models.checkpoints import epochs_up_to, last_epoch, load_weights
+from recipe_guard.models.chosen_epochs import chosen_count
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.plugin.trained import checkpoints
 from recipe_guard.plugin.trained.origin import find_script, find_tokenizer
@@ -34,16 +35,13 @@ class IcefallModel(TrainedModel):
 
     @classmethod
     def load(cls, exp_dir: Path, averaging: Averaging, bpe_model: Path | None, recipe: Path | None) -> "IcefallModel":
-        epoch, avg = averaging.epoch or last_epoch(exp_dir), averaging.avg or 1
+        epoch = averaging.epoch or last_epoch(exp_dir)
+        avg = averaging.avg or chosen_count(exp_dir, epoch) or 1
         trained = checkpoints.load_params(last := epochs_up_to(exp_dir, epoch, 1, required=1)[0])
         modules = RecipeModules(find_script(exp_dir, recipe))
         tokenizer = _load_tokenizer(bpe_model or find_tokenizer(exp_dir, trained), trained, last)
         module, params = _build(modules, checkpoints.for_decoding(trained))
-        if checkpoints.has_running_average(exp_dir, epoch, avg, trained):
-            paths = [exp_dir / f"epoch-{epoch - avg}.pt", last]
-            weights = checkpoints.running_average_between(*paths)
-        else:
-            weights = checkpoints.mean_of(paths := epochs_up_to(exp_dir, epoch, avg, required=avg))
+        paths, weights = checkpoints.averaged(exp_dir, epoch, avg, trained)
         if names := non_finite_names(weights):
             raise RecipeError(
                 f"{last} has weights that are not finite, the first being {names[0]}. Use another --epoch."
@@ -51,6 +49,13 @@ class IcefallModel(TrainedModel):
         load_weights(module, weights, last)
         longest = (Provenance.load(exp_dir) or Provenance()).longest_seconds or _USUAL_LONGEST_SECONDS
         return cls(module.eval(), tokenizer, _heads(module), paths, longest, params, modules)
+
+    @classmethod
+    def in_training(cls, module: nn.Module, tokenizer: Tokenizer, params: Any, script: Path) -> "IcefallModel | None":
+        """The model that `script` is training. None if it is of a kind that only its own scripts can decode."""
+        if not _takes_our_features(params) or not _heads(module):
+            return None
+        return cls(module, tokenizer, _heads(module), [], _USUAL_LONGEST_SECONDS, params, RecipeModules(script))
 
     @property
     def is_causal(self) -> bool:
@@ -108,7 +113,7 @@ def _build(modules: RecipeModules, trained: dict[str, Any]) -> tuple[nn.Module, 
     )
     if not (builder := next((name for name in _BUILDERS if hasattr(script, name)), None)):
         raise UsageError(refusal % "the script has no get_model")
-    if (trained.get("feature_dim"), trained.get("subsampling_factor")) != (NUM_MEL_BINS, SUBSAMPLING):
+    if not _takes_our_features(trained):
         raise UsageError(refusal % f"it does not take {NUM_MEL_BINS} mel bins and subsample them by {SUBSAMPLING}")
     # A flag that is newer than the checkpoint has its default.
     defaults = {action.dest: action.default for action in script.get_parser()._actions}
@@ -118,6 +123,10 @@ def _build(modules: RecipeModules, trained: dict[str, Any]) -> tuple[nn.Module, 
     if not _heads(module):
         raise UsageError(refusal % "it has neither a stateless transducer with a projecting joiner nor `ctc_output`")
     return module, params
+
+
+def _takes_our_features(params: Any) -> bool:
+    return (params.get("feature_dim"), params.get("subsampling_factor")) == (NUM_MEL_BINS, SUBSAMPLING)
 
 
 def _heads(module: Any) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ _LOGGED_SCRIPT = re.compile(r"Guards for (.+\.py), with ")
 def record_origin(exp_dir: Path, script: Path, params: Mapping[str, Any]) -> None:
     """When training saves its first checkpoint."""
     write_json(exp_dir / _FILE, {"script": str(script)})
-    if (tokenizer := _named_tokenizer(params)) and tokenizer.is_file():
+    if (tokenizer := named_tokenizer(params)) and tokenizer.is_file():
         write_bytes(exp_dir / "bpe.model", tokenizer.read_bytes())
 
 
@@ -35,7 +35,7 @@ def find_script(exp_dir: Path, recipe: Path | None) -> Path:
 
 
 def find_tokenizer(exp_dir: Path, params: Mapping[str, Any]) -> Path:
-    named = _named_tokenizer(params)
+    named = named_tokenizer(params)
     if found := _first_file([exp_dir / "bpe.model", *(_places_of(named, exp_dir) if named else ())]):
         return found
     raise UsageError(
@@ -53,7 +53,7 @@ def _named_script(exp_dir: Path) -> Path | None:
     return None
 
 
-def _named_tokenizer(params: Mapping[str, Any]) -> Path | None:
+def named_tokenizer(params: Mapping[str, Any]) -> Path | None:
     if params.get("bpe_model"):
         return Path(params["bpe_model"])
     return Path(params["lang_dir"], "bpe.model") if params.get("lang_dir") else None

@@ -41,6 +41,7 @@ def get_parser():
     parser.add_argument("--batches-per-step", type=int, default=1)
     parser.add_argument("--room-for", type=int, default=0, help="Utterances, before memory runs out")
     parser.add_argument("--fail-on", default="", help="Ids that make the gradient NaN, or `dev`, or `optimizer`")
+    parser.add_argument("--diverge-at", type=int, default=0, help="The step before which a weight turns NaN")
     parser.add_argument("--hide", help="An id whose loss is to have been infinite, and silently dropped")
     parser.add_argument("--loaders", type=int, nargs=2, default=(1, 1), help="For train and for dev")
     add_model_arguments(parser)
@@ -93,6 +94,8 @@ def train_one_epoch(params, model, optimizer, sp, train_dl, valid_dls, scaler, w
     device = next(model.parameters()).device
     for index, batch in enumerate(train_dl):
         params.batch_idx_train += 1
+        if params.batch_idx_train == params.diverge_at:
+            next(model.parameters()).data.fill_(float("nan"))
         size = len(batch["supervisions"]["text"])
         with torch.autocast(device.type, torch.float16 if params.use_fp16 else None, enabled=params.use_fp16):
             loss, info = compute_loss(params=params, model=model, sp=sp, batch=batch, is_training=True)

@@ -1,0 +1,64 @@
+"""Our account of a script's run on the console, in place of its own, which still goes to its log file."""
+
+import logging
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from recipe_guard.common.console import progress
+from recipe_guard.decode.dev_progress import DevProgress
+from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.plugin.options import ExecOptions
+from recipe_guard.plugin.script.recipe_model import unwrapped
+from recipe_guard.plugin.train.mid_epoch import StartedLoader
+from recipe_guard.plugin.train.run_state import RunState
+from recipe_guard.plugin.trained import checkpoints
+from recipe_guard.plugin.trained.icefall_model import IcefallModel
+
+
+def quieten_console() -> None:
+    """After the script has set up its logging."""
+    for handler in logging.getLogger().handlers:
+        if not isinstance(handler, logging.FileHandler):
+            handler.setLevel(logging.WARNING)
+            handler.addFilter(lambda record: "grad-norm quartiles" not in str(record.msg))  # routine, but a warning
+
+
+class ScriptProgress:
+    """Only rank 0 has one."""
+
+    def __init__(self, state: RunState, options: ExecOptions, model: nn.Module) -> None:
+        self._state, self._params, self._module = state, state.params, unwrapped(model)
+        warm_step = options.warm_step or self._params.get("warm_step", 0)
+        manifests = options.dev_cuts if self._model else ()
+        self._dev = DevProgress(state.exp_dir, manifests, self._params["num_epochs"], warm_step)
+        if options.finetuning and not self._params.get("batch_idx_train"):
+            self._dev.before_finetuning(self._model)
+
+    def showing(self, loader: Any, batches: int) -> Any:
+        title = f"Epoch {self._params['cur_epoch']} of {self._params['num_epochs']}"
+        return StartedLoader(loader, progress(loader, title, batches, self._state.position.batches_done or 0))
+
+    def after_epoch(self) -> None:
+        self._dev.after_epoch(self._model, self._params["cur_epoch"], self._params["batch_idx_train"])
+
+    def choose_epochs(self) -> None:
+        """Training is over, so the script's model is free to take other weights."""
+        if model := self._model:
+
+            def averaged(count: int) -> IcefallModel:
+                weights = checkpoints.averaged(self._state.exp_dir, self._params["cur_epoch"], count, self._params)[1]
+                model.module.load_state_dict(weights)
+                return model
+
+            self._dev.choose_epochs(averaged)
+
+    @cached_property
+    def _model(self) -> IcefallModel | None:
+        path = self._state.tokenizer_path
+        return (
+            IcefallModel.in_training(self._module, Tokenizer.load(path), self._params, self._state.script)
+            if path
+            else None
+        )

@@ -1,0 +1,135 @@
+"""A recipe's schedules, fitted to the corpus."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from builders import score
+from commands import run, start
+from scripts import TOY, checkpoint, own_data, train_toy
+from test_icefall import BATCHES, RECIPES
+
+from recipe_guard.common import sizing
+from recipe_guard.common.files import read_jsonl, write_jsonl
+from recipe_guard.common.history import read_history
+from recipe_guard.plugin.plan import Plan
+from recipe_guard.plugin.schedule import Workload, fit_schedule
+from recipe_guard.plugin.zipformer_shapes import SIZES
+
+EDEN = {"--base-lr": 0.045, "--lr-batches": 7500, "--lr-epochs": 3.5, "--ref-duration": 600, "--num-epochs": 30}
+DEFAULTS = EDEN | dict.fromkeys(SIZES["tiny"], "1,1,1,1,1,1") | {"--num-buckets": 30, "--drop-last": True}
+needs_icefall = pytest.mark.skipif(not os.environ.get("ICEFALL_ROOT"), reason="needs ICEFALL_ROOT")
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_librispeech_sized_corpus_gets_the_recipes_own_settings(device):
+    work = Workload(960 * 3600, device, world_size=8)
+    assert fit_schedule(work, 2000, DEFAULTS, is_finetuning=False) == ({}, {})
+    assert Plan.of_size(None, work, DEFAULTS, []).script_flags == {}
+
+
+@pytest.mark.parametrize("hours", [0.1, 1, 10, 100])
+def test_every_warm_up_ends_early_in_a_smaller_corpus_run(hours):
+    work, max_duration = Workload(hours * 3600, "cuda", world_size=1), min(hours * 72, 400)
+    its, ours = fit_schedule(work, max_duration, DEFAULTS, is_finetuning=False)
+    chosen = DEFAULTS | its
+    steps = chosen["--num-epochs"] * work.seconds / max_duration
+    assert ours.get("--warm-step", 2000) < steps / 10
+    assert 20_000 * chosen["--ref-duration"] / max_duration < steps / 4
+    assert chosen["--lr-batches"] < steps / 2
+    assert ours.get("--spec-aug-start-epoch", 1) < chosen["--num-epochs"] / 4
+
+
+def test_a_recipe_without_eden_keeps_its_schedule():
+    assert fit_schedule(Workload(3600, "cuda", 1), 100, {"--lr-factor": 5.0}, is_finetuning=False) == ({}, {})
+
+
+def test_a_size_gives_way_to_flags_for_another_number_of_stacks():
+    work = Workload(3600, "cpu", 1)
+    assert Plan.of_size(None, work, DEFAULTS, []).size == "tiny"
+    assert Plan.of_size("tiny", work, DEFAULTS, ["--encoder-dim", "96,96,96"]).script_flags == SIZES["tiny"]
+    assert Plan.of_size("tiny", work, DEFAULTS, ["--encoder-dim=96,96"]).script_flags == {}
+    assert Plan.of_size(None, work, DEFAULTS, ["--joiner-dim", "64"]).script_flags == {}
+
+
+def test_our_own_batches_leave_a_large_gpu_enough_updates():
+    seconds, epochs = 40 * 3600, sizing.pick_epochs(40, "cuda")
+    assert epochs * seconds / sizing.largest_batch_seconds(seconds, epochs, 1, "cuda") == pytest.approx(10_000)
+
+
+def test_spec_augment_waits_for_its_epoch(prepared, tmp_path):
+    losses = {}
+    for name, masks in (("late", 1), ("never", 0)):
+        flags = "--num-epochs", 2, "--max-duration", 100, "--enable-spec-aug", masks
+        train_toy(prepared, tmp_path / name, *flags, guards=("--spec-aug-start-epoch", 2))
+        losses[name] = [point.loss for point in read_history(tmp_path / name).train]
+    assert losses["late"][0] == losses["never"][0]
+    assert losses["late"][-1] != losses["never"][-1]
+
+
+def test_a_resumed_run_keeps_its_plan_and_the_users_flags_win(prepared, tmp_path):
+    recipe = shutil.copytree(TOY.parents[3], tmp_path / "checkout") / TOY.relative_to(TOY.parents[3])
+    eden = "".join(f'    parser.add_argument("{flag}", type=float, default=7500)\n' for flag in list(EDEN)[1:4])
+    source = (
+        (recipe / "train.py")
+        .read_text()
+        .replace("    add_model_arguments(parser)\n", f"{eden}    add_model_arguments(parser)\n")
+    )
+    (recipe / "train.py").write_text(source.replace("batch_idx_train=0,", "batch_idx_train=0, warm_step=2000,"))
+    command = "icefall-train", recipe, "--data-dir", prepared, "--exp-dir", tmp_path
+    said = run(*command, "--num-epochs", 1, "--max-duration", 30, "--", "--ref-duration", 7).err
+    first = checkpoint(tmp_path / "epoch-1.pt")
+    assert f"--warm-step {first['warm_step']} " in said
+    assert (first["ref_duration"], first["lr_batches"] < 100, first["warm_step"] < 100) == (7, True, True)
+    run(*command, "--num-epochs", 2, "--", "--warm-step", 321)
+    second = checkpoint(tmp_path / "epoch-2.pt")
+    assert (second["lr_batches"], second["max_duration"], second["warm_step"]) == (first["lr_batches"], 30, 321)
+
+
+@pytest.fixture(scope="module")
+def zipformer(once, prepared):
+    """`data` with few cuts, and the `exp` of a causal Zipformer on it."""
+
+    def build(folder):
+        data = shutil.copytree(prepared, folder / "data", symlinks=True)
+        path = data / "fbank/cuts_train.jsonl.gz"
+        write_jsonl(path, sorted(read_jsonl(path), key=lambda cut: -cut["duration"])[:12])
+        train_zipformer(data, folder / "exp", "--size", "tiny", "--", "--use-ctc", 1, "--causal", 1)
+
+    return once("tiny-zipformer", build)
+
+
+def train_zipformer(data, exp, *flags):
+    folders = "--data-dir", data, "--exp-dir", exp
+    return start("icefall-train", RECIPES / "zipformer", *folders, "--num-epochs", 1, *flags).wait(900).expecting(0)
+
+
+@needs_icefall
+def test_a_zipformer_is_fine_tuned_from_a_file_of_bare_weights(zipformer, tmp_path):
+    base = checkpoint(zipformer / "exp/epoch-1.pt")
+    assert read_history(zipformer / "exp").dev[0].percent.keys() == {"transducer", "ctc"}
+    torch.save({"model": base["model"]}, tmp_path / "pretrained.pt")
+    done = train_zipformer(zipformer / "data", tmp_path / "exp", "--finetune-from", tmp_path / "pretrained.pt")
+    assert "Before fine-tuning: dev WER" in done.err
+    assert "random weights" not in done.err
+    tuned = checkpoint(tmp_path / "exp/epoch-1.pt")
+    assert tuned["base_lr"] == 0.0045
+    for name in ("causal", "use_ctc", "encoder_unmasked_dim", "downsampling_factor", "num_heads"):
+        assert tuned[name] == base[name]
+    run("icefall-decode", RECIPES / "zipformer", "--data-dir", zipformer / "data", "--exp-dir", tmp_path / "exp")
+    assert score(tmp_path / "exp")["decoded"] == 12
+
+
+@needs_icefall
+def test_icefalls_own_finetune_script_mixes_in_its_corpus_and_names_what_stays_random(zipformer, tmp_path):
+    data, shape = zipformer / "data", [part for pair in SIZES["tiny"].items() for part in pair]
+    flags = "--exp-dir", tmp_path, "--bpe-model", data / "lang_bpe/bpe.model", "--manifest-dir", tmp_path, *BATCHES
+    flags += "--finetune-ckpt", zipformer / "exp/epoch-1.pt", "--init-modules", "encoder", "--causal", 1, *shape
+    command = "exec", *own_data(data), RECIPES / "zipformer/finetune.py", *flags, "--num-epochs", 1, "--use-mux", 1
+    assert "with --use-mux 0" in run(*command, code=1).err
+    (tmp_path / "librispeech_cuts_train-all-shuf.jsonl.gz").symlink_to(data / "fbank/cuts_test.jsonl.gz")
+    done = run(*command)
+    assert "random weights: decoder, encoder_embed, joiner" in done.err
+    assert checkpoint(tmp_path / "epoch-1.pt")["batch_idx_train"] > 1
+    print(done.err)
