@@ -21,7 +21,8 @@ BENCHMARKS = {
     "report": report.million_utterances,
     "suspects": suspects.swapped_transcripts,
     "transcribe": deploy.beside_sherpa,
-    "words": deploy.words,
+    "word-times": deploy.word_times,
+    "confidence": deploy.confidence,
     "hour": deploy.long_recordings,
     "segment": deploy.planted_faults,
 }

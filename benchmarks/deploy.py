@@ -1,7 +1,7 @@
 """`transcribe` beside sherpa-onnx, the times and confidence of its words, and `segment`.
 
 DEPLOY_EXP names a trained experiment, and DEPLOY_SET a source of short utterances for it, such as a Kaldi directory.
-Without them, the demo is trained and its test set is used.
+Without them, the demo is trained and its test set is used. DEPLOY_MINUTES is the size of the folder of files.
 """
 
 import itertools
@@ -15,10 +15,11 @@ from typing import NamedTuple
 import numpy as np
 import soundfile as sf
 
-from benchmarks.measure import call, command
+from benchmarks.measure import Cost, call, command
 
 RATE = 16_000
 _SHERPA_BATCH = 16
+_SEARCHES = ("greedy_search", "ctc-greedy-search", "modified_beam_search")
 
 
 class _Clip(NamedTuple):
@@ -69,6 +70,10 @@ def _join(clips: list[_Clip], path: Path) -> np.ndarray:
     return np.cumsum([0, *(len(clip.samples) for clip in clips)]) / RATE
 
 
+def _of_cpu(cost: Cost) -> str:
+    return f"{cost.cpu_seconds:.1f} s of CPU ({cost})"
+
+
 def _sherpa(export: str, head: str, folder: str, threads: str) -> None:
     import sherpa_onnx
 
@@ -92,14 +97,17 @@ def beside_sherpa(folder: Path) -> Iterator[str]:
     exp, clips = _model_and_clips(folder)
     command("export", "--exp-dir", exp, "--out-dir", folder / "export")
     (audio := folder / "audio").mkdir()
-    for number, clip in enumerate(hour := _repeated(clips, 3600)):
+    for number, clip in enumerate(files := _repeated(clips, 60 * float(os.environ.get("DEPLOY_MINUTES", 60)))):
         sf.write(audio / f"{number:05}.wav", clip.samples, RATE)
     threads = os.environ.setdefault("OMP_NUM_THREADS", "1")
     for head, method in (("transducer", "greedy_search"), ("ctc", "ctc-greedy-search")):
         ours = command("transcribe", "--exp-dir", exp, "--decoding-method", method, audio)
         theirs = call(_sherpa, folder / "export", head, audio, threads)
         same = len(set(ours.output.splitlines()) & set(theirs.output.splitlines()))
-        yield f"{method}, threads: {threads}: ours {ours}; sherpa-onnx {theirs}; {same:,} of {len(hour):,} files equal"
+        yield (
+            f"{method}, threads: {threads}: ours {_of_cpu(ours)}; sherpa-onnx {_of_cpu(theirs)}; "
+            f"{same:,} of {len(files):,} files equal"
+        )
 
 
 def long_recordings(folder: Path) -> Iterator[str]:
@@ -108,44 +116,51 @@ def long_recordings(folder: Path) -> Iterator[str]:
     import recipe_guard
 
     exp, clips = _model_and_clips(folder)
-    recognizer, total = recipe_guard.Recognizer(exp), ("ins", "del", "sub")
+    by_clip = [each.text for each in recipe_guard.Recognizer(exp).transcribe([clip.samples for clip in clips])]
     (source := folder / "long").mkdir()
     for minutes in (6, 60):
         _join(joined := _repeated(clips, 60 * minutes), source / "long.wav")
         words = [word for clip in joined for word in clip.words]
         (source / "long.txt").write_text(" ".join(words))
         cost = command("transcribe", "--exp-dir", exp, source / "long.wav")
-        apart = " ".join(each.text for each in recognizer.transcribe([clip.samples for clip in joined]))
+        apart = " ".join(itertools.islice(itertools.cycle(by_clip), len(joined)))
         errors = [edit_distance(words, text.split()) for text in (cost.output.partition("\t")[2], apart)]
-        whole, clipped = (", ".join(f"{each[kind]} {kind}" for kind in total) for each in errors)
-        yield f"{minutes} minutes, {len(words):,} words: transcribe {cost}, {whole}; clip by clip, {clipped}"
+        whole, clipped = (", ".join(f"{each[kind]} {kind}" for kind in ("ins", "del", "sub")) for each in errors)
+        yield f"{minutes} minutes, {len(words):,} words: transcribe {_of_cpu(cost)}, {whole}; clip by clip, {clipped}"
         cost = command("segment", "--exp-dir", exp, source, folder / "segments")
-        yield f"{minutes} minutes: segment {cost}. {cost.output.partition(', in')[0]}"
+        yield f"{minutes} minutes: segment {_of_cpu(cost)}. {cost.output.partition(', in')[0]}"
 
 
-def words(folder: Path) -> Iterator[str]:
+def word_times(folder: Path) -> Iterator[str]:
+    """A word that is not recognised counts as misplaced."""
+    import recipe_guard
+
+    exp, clips = _model_and_clips(folder)
+    single = [clip for clip in clips if len(clip.words) == 1]
+    edges = _join(single, folder / "single.wav")
+    for method in _SEARCHES:
+        heard = recipe_guard.Recognizer(exp, decoding_method=method).transcribe(folder / "single.wav").words
+        found = {(np.searchsorted(edges, (word.start + word.end) / 2) - 1, word.word) for word in heard}
+        inside = sum((number, clip.words[0]) in found for number, clip in enumerate(single))
+        yield f"{method}: {inside} of {len(single)} one-word clips, joined, have their word's midpoint inside them"
+
+
+def confidence(folder: Path) -> Iterator[str]:
     from kaldialign import align
     from scipy.stats import mannwhitneyu
 
     import recipe_guard
 
     exp, clips = _model_and_clips(folder)
-    single = [clip for clip in clips if len(clip.words) == 1]
-    edges = _join(single, folder / "single.wav")
-    for method in ("greedy_search", "ctc-greedy-search", "modified_beam_search"):
-        recognizer = recipe_guard.Recognizer(exp, decoding_method=method)
-        heard = recognizer.transcribe(folder / "single.wav").words
-        found = {(np.searchsorted(edges, (word.start + word.end) / 2) - 1, word.word) for word in heard}
-        inside = sum((number, clip.words[0]) in found for number, clip in enumerate(single))
-        yield f"{method}: {inside} of {len(single)} one-word clips, joined, have their word's midpoint inside them"
-
+    for method in _SEARCHES:
+        transcripts = recipe_guard.Recognizer(exp, decoding_method=method).transcribe([clip.samples for clip in clips])
         right, wrong = [], []
-        for clip, transcript in zip(clips, recognizer.transcribe([clip.samples for clip in clips]), strict=True):
+        for clip, transcript in zip(clips, transcripts, strict=True):
             pairs = [pair for pair in align(clip.words, [word.word for word in transcript.words], "") if pair[1]]
             for (spoken, _), word in zip(pairs, transcript.words, strict=True):
                 (right if spoken == word.word else wrong).append(word.confidence)
         area = mannwhitneyu(right, wrong).statistic / len(right) / len(wrong) if wrong else np.nan
-        yield f"{method}: confidence has an AUC of {area:.3f} on {len(right)} right and {len(wrong)} wrong words"
+        yield f"{method}: an AUC of {area:.3f} on {len(right)} right and {len(wrong)} wrong words"
 
 
 def planted_faults(folder: Path) -> Iterator[str]:
@@ -187,8 +202,10 @@ def planted_faults(folder: Path) -> Iterator[str]:
         has_removed = any(
             row["heard"] and row["start"] < edges[removed + 1] and row["end"] > edges[removed] for row in gaps
         )
-        has_false = any(row["text"] and row["start"] - 1 < edges[before] < row["end"] + 1 for row in gaps)
+        false = sum(clip is None for _, clip in written)
+        # Beside a word that is the same, either may be the one that is left out.
+        listed = sum(len(row["text"].split()) for row in gaps if row["start"] - 1 < edges[before] < row["end"] + 1)
         yield (
             f"{speaker}: {right} of {len(spoken)} words in the right segments; listed: the removed sentence "
-            f"{has_removed}, the false one {has_false}, {len(gaps)} stretches in all"
+            f"{has_removed}, {listed} words for the false one's {false}, {len(gaps)} stretches in all"
         )

@@ -10,7 +10,8 @@ from typing import NamedTuple
 _REPORT_PEAK = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(used.ru_maxrss, used.ru_utime + used.ru_stime)
 """
 
 
@@ -18,6 +19,7 @@ class Cost(NamedTuple):
     seconds: float
     peak_mb: float  # of the largest process
     output: str
+    cpu_seconds: float = 0.0
 
     def __str__(self) -> str:
         return f"{self.seconds:.1f} s, {self.peak_mb:,.0f} MB"
@@ -29,8 +31,9 @@ def _measure(*arguments: object) -> Cost:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
-    *output, peak_kb = done.stdout.splitlines()
-    return Cost(time.perf_counter() - began, int(peak_kb) / 1024, "\n".join(output))
+    *output, used = done.stdout.splitlines()
+    peak_kb, cpu_seconds = map(float, used.split())
+    return Cost(time.perf_counter() - began, peak_kb / 1024, "\n".join(output), cpu_seconds)
 
 
 def command(*arguments: object) -> Cost:
