@@ -21,7 +21,6 @@ from recipe_guard.runtime.halving import in_halves
 
 _CHUNK_SECONDS = (8.0, 30.0)  # the longest training utterance, within these bounds
 _WIDEST_MARGIN_FRAMES = 200
-_CPU_BATCH_SECONDS = 30.0  # a larger batch outgrows the caches, and is slower
 
 
 class TransducerHead(Protocol):
@@ -49,6 +48,7 @@ class TrainedModel(ABC):
     longest_seconds: float  # of a training utterance
 
     frame_seconds = SUBSAMPLING * FRAME_SECONDS  # of the encoder's output
+    cpu_batch_seconds = 30.0  # a larger batch outgrows the caches, and is slower
 
     @abstractmethod
     def forward_encoder(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,7 +84,7 @@ class TrainedModel(ABC):
             for chunk, _ in plan
         ]
         if self.device.type == "cpu":
-            batch_seconds = min(batch_seconds, _CPU_BATCH_SECONDS)
+            batch_seconds = min(batch_seconds, self.cpu_batch_seconds)
         at_a_time = max(1, int(batch_seconds / FRAME_SECONDS / max(map(len, chunks))))
         outputs = deque[Tensor]()
         for start in range(0, len(chunks), at_a_time):

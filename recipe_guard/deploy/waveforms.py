@@ -4,8 +4,9 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from recipe_guard.common.faults import Unusable
 from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.data.audio.channels import Samples, mix_down
 from recipe_guard.data.audio.locations import AudioSource
-from recipe_guard.data.audio.tracks import Track, TrackJob, make_tracks
+from recipe_guard.data.audio.tracks import Track, TrackJob, make_tracks, track_in_place
 from recipe_guard.data.options import AudioOptions
 from recipe_guard.data.sources.audio_files import found_audio
 from recipe_guard.data.sources.cut_channels import no_such_channel
@@ -61,26 +62,31 @@ def open_waveform(audio: Audio, sample_rate: float) -> Iterator[Waveform]:
 @contextmanager
 def open_recording(source: AudioSource, channel: int | None, options: AudioOptions) -> Iterator[Waveform]:
     """By the same path as a corpus. An error's message reads on from the recording's name."""
-    with tempfile.TemporaryDirectory() as folder:
-        tracks = make_tracks(TrackJob(source, (channel,), Path(folder), options))
-        if isinstance(tracks, Unusable):
-            raise tracks
-        if not isinstance(track := tracks[0], Track):
-            raise Unusable((verdict := no_such_channel(channel)).code, verdict.detail)
+    with ExitStack() as stack:
+        if channel or not (track := track_in_place(source, options)):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            track = _decoded_copy(TrackJob(source, (channel,), folder, options))
         if track.cut_short:
             seconds = track.samples / SAMPLE_RATE
             log.warning(f"{source.path or source.command} breaks off at {seconds:.2f} s, before its header says.")
-        with sf.SoundFile(track.path) as file:
+        yield Waveform(track.samples, partial(_read, stack.enter_context(sf.SoundFile(track.path))))
 
-            def read(first: int, last: int) -> Samples:
-                try:
-                    file.seek(first)
-                    return np.asarray(file.read(last - first, dtype="float32"))
-                except sf.SoundFileError as error:
-                    detail = f"is damaged after {first / SAMPLE_RATE:.0f} s ({error}). Replace the file."
-                    raise Unusable("audio_unreadable", detail) from None
 
-            yield Waveform(track.samples, read)
+def _decoded_copy(job: TrackJob) -> Track:
+    if isinstance(tracks := make_tracks(job), Unusable):
+        raise tracks
+    if not (track := tracks[0]):
+        raise Unusable((verdict := no_such_channel(job.channels[0])).code, verdict.detail)
+    return track
+
+
+def _read(file: sf.SoundFile, first: int, last: int) -> Samples:
+    try:
+        file.seek(first)
+        return np.asarray(file.read(last - first, dtype="float32"))
+    except sf.SoundFileError as error:
+        detail = f"is damaged after {first / SAMPLE_RATE:.0f} s ({error}). Replace the file."
+        raise Unusable("audio_unreadable", detail) from None
 
 
 def _bad_samples(detail: str) -> Unusable:

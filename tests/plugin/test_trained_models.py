@@ -80,7 +80,7 @@ def test_a_checkout_that_has_moved_is_found_by_icefall_root(exp, monkeypatch):
 
 @pytest.mark.skipif(not os.environ.get("ICEFALL_ROOT"), reason="needs ICEFALL_ROOT")
 @pytest.mark.parametrize("causal", ["0", "1"])
-def test_a_zipformer_is_averaged_and_searched_as_icefall_does(prepared, tmp_path, causal):
+def test_a_zipformer_is_averaged_and_searched_as_icefall_does(prepared, tmp_path, causal, caplog):
     recipe = RecipeModules(ZIPFORMER / "train.py")
     train, icefall = recipe.get("train"), recipe.get("icefall.checkpoint")
     params = vars(train.get_parser().parse_args([*TINY.split(), "--causal", causal]))
@@ -104,5 +104,6 @@ def test_a_zipformer_is_averaged_and_searched_as_icefall_does(prepared, tmp_path
         start = theirs.decoder(torch.tensor([[-1, 0]]), need_pad=False)[:, 0]
         torch.testing.assert_close(ours.transducer.decoder(torch.tensor([[0, 0]])), start)
     torch.testing.assert_close(ours.encode([features], 100)[0], encoded[0][0], atol=1e-4, rtol=0)
+    assert "not accelerated" not in caplog.text
     assert tokens
     assert Decoder(ours, SearchOptions()).recognize([features], "greedy_search")[0].path.tokens == tokens

@@ -20,7 +20,7 @@ from recipe_guard.common.faults import Unusable
 from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.common.files import digest
 from recipe_guard.data.audio.channels import Energies, Samples
-from recipe_guard.data.audio.containers import Part
+from recipe_guard.data.audio.containers import Part, find_parts
 from recipe_guard.data.audio.decoding import ESTIMATE_SECONDS, check_length, complaint_of, fetch, open_parts
 from recipe_guard.data.audio.libsndfile import OpenAudio, ends_as_declared, open_audio
 from recipe_guard.data.audio.locations import AudioSource
@@ -72,6 +72,14 @@ def make_tracks(job: TrackJob) -> list[Track | None] | Unusable:
     finally:
         for step in ("fetched", "converted"):
             job.scratch(step).unlink(missing_ok=True)
+
+
+def track_in_place(audio: AudioSource, options: AudioOptions) -> Track | None:
+    """The file itself if it is a track already, for a caller who would rather not make a folder."""
+    if audio.command or audio.channel_files or not os.access(audio.path, os.R_OK) or not audio.versions:
+        return None
+    part = find_parts(audio.path, audio.offset)[0]
+    return _in_place(part, options) if part.is_whole_file else None
 
 
 def _from_channel_files(job: TrackJob) -> list[Track | None]:

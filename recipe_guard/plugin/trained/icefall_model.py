@@ -21,6 +21,7 @@ from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.plugin.trained import checkpoints
 from recipe_guard.plugin.trained.origin import find_script, find_tokenizer
 from recipe_guard.plugin.trained.recipe_modules import RecipeModules
+from recipe_guard.plugin.trained.zipformer_on_cpu import speed_up_subsampling
 
 _BUILDERS = ("get_model", "get_transducer_model")
 _CAUSAL_TAIL_FRAMES = 30  # of silence, which icefall's decode.py appends so that the last word comes out
@@ -32,6 +33,8 @@ class IcefallModel(TrainedModel):
     module: Any  # the recipe's AsrModel
     params: Any  # the flags of its training, with the one chunk size and left context of a causal model's decoding
     recipe: RecipeModules
+
+    cpu_batch_seconds = 12.0  # their subsampling is far wider than ours
 
     @classmethod
     def load(cls, exp_dir: Path, averaging: Averaging, bpe_model: Path | None, recipe: Path | None) -> "IcefallModel":
@@ -47,6 +50,7 @@ class IcefallModel(TrainedModel):
                 f"{last} has weights that are not finite, the first being {names[0]}. Use another --epoch."
             )
         load_weights(module, weights, last)
+        speed_up_subsampling(module)
         longest = (Provenance.load(exp_dir) or Provenance()).longest_seconds or _USUAL_LONGEST_SECONDS
         return cls(module.eval(), tokenizer, _heads(module), paths, longest, params, modules)
 
