@@ -8,7 +8,7 @@ def advice(tmp_path, texts, *flags):
     lines = [f"u{number} {text}" for number, text in enumerate(texts)]
     source = kaldi_dir(tmp_path / "train", wav_scp=[f"{line.split()[0]} {audio}" for line in lines], text=lines)
     log = prepare(tmp_path / "data", "--train", source, "--dev", source, *flags, stages=("fbank", "bpe"))
-    kinds = ("Mixed case", "Punctuation", "Digits")
+    kinds = ("Mixed case", "Punctuation", "Digits", "Invisible characters")
     return {kind: line for kind in kinds for line in log.splitlines() if f"WARNING {kind}:" in line}
 
 
@@ -28,3 +28,9 @@ def test_each_warning_has_an_example_and_a_flag_that_helps(tmp_path):
 )
 def test_usual_transcripts_get_no_warning(tmp_path, texts):
     assert advice(tmp_path, texts) == {}
+
+
+def test_characters_that_cannot_be_seen_are_named(tmp_path):
+    texts = ["go left", "go ri\u00adght\u200e"]
+    assert "go ri<U+00AD>ght<U+200E>" in advice(tmp_path, texts)["Invisible characters"]
+    assert advice(tmp_path, texts, "--normalize-text", "lower") == {}

@@ -165,3 +165,63 @@ def test_transcripts_are_composed(tmp_path):
     source = kaldi_dir(tmp_path / "train", wav_scp=[f"a {wav(tmp_path / 'a.wav')}"], text=text)
     prepare(tmp_path / "data", "--train", source, stages=["fbank"])
     assert cuts(tmp_path / "data")["a"].supervisions[0].text == unicodedata.normalize("NFC", "Việt 한국어")
+
+
+@pytest.mark.parametrize(("scale", "rate"), [(2**15, RATE), (2**31, 8000)])
+def test_integers_stored_as_floats_are_scaled_back(tmp_path, scale, rate):
+    audio = {"right": SPEECH, "loud": 8 * SPEECH, "integers": scale * SPEECH}
+    wav_scp = [f"{name} {wav(tmp_path / f'{name}.wav', x, rate, subtype='FLOAT')}" for name, x in audio.items()]
+    source = kaldi_dir(tmp_path / "set", wav_scp=wav_scp, text=[f"{name} GO" for name in audio])
+    prepare(data := tmp_path / "data", "--train", source, stages=["fbank"])
+    assert verdicts(data) == {"integers": "audio_rescaled"}
+    assert np.abs(cuts(data)["integers"].load_features() - cuts(data)["right"].load_features()).max() < 0.1
+
+
+@pytest.mark.needs("ffmpeg")
+def test_the_sound_of_a_video_keeps_its_times(tmp_path):
+    picture = "-f", "lavfi", "-i", "color=s=16x16:r=1:d=6", "-c:v", "mpeg4", "-c:a", "flac"
+    late_with_a_gap = "aselect='not(between(t,1,2))',asetpts=PTS+2/TB"
+    with_ffmpeg(tmp_path, 300, "a.mkv", *picture, "-af", late_with_a_gap)
+    samples = sf.read(track_of(tmp_path, "a.mkv").path)[0]
+    heard = [bool(np.abs(samples[int(at * RATE) :][:100]).max() > 0.1) for at in (0.5, 1.5, 2.5, 3.5, 4.5)]
+    assert heard == [False, False, True, False, True]
+
+
+@pytest.mark.needs("ffmpeg")
+@pytest.mark.parametrize("name", ["a.ogg", "a.opus", "a.m4a", "a.webm", "a.aac"])
+def test_a_file_that_has_lost_its_middle_is_noticed(tmp_path, name):
+    whole = with_ffmpeg(tmp_path, 300, name, "-af", "aloop=2:48000")
+    assert not track_of(tmp_path, name).cut_short
+    hole = slice(len(whole) // 2, len(whole) * 7 // 10)
+    saved(tmp_path / name, whole[: hole.start] + bytes(hole.stop - hole.start) + whole[hole.stop :])
+    assert track_of(tmp_path, name).cut_short
+
+
+@pytest.mark.needs("ffmpeg")
+def test_a_pipe_through_ffmpeg_from_half_a_file(tmp_path):
+    whole = with_ffmpeg(tmp_path, 300, "a.m4a", "-movflags", "+faststart")
+    saved(tmp_path / "half.m4a", whole[: len(whole) // 2])
+    assert [track_of(tmp_path, f"ffmpeg -i {name}.m4a -f wav - |").cut_short for name in ("a", "half")] == [False, True]
+
+
+def test_segments_of_a_damaged_recording_get_a_warning(tmp_path):
+    saved(tmp_path / "a.wav", encoded(tone(300))[: 4 * RATE])
+    source = kaldi_dir(tmp_path / "set", wav_scp=["a a.wav"], segments=["u a 0 1"], text=["u GO"])
+    assert "1 recording with segments" in prepare(tmp_path / "data", "--train", source, stages=[])
+
+
+@pytest.mark.parametrize("form", ["nemo", "lhotse"])
+def test_a_manifest_that_understates_a_length_gets_a_warning(tmp_path, form):
+    """As when it counted the samples of 8 kHz audio at 16 kHz."""
+    rows = []
+    for name, seconds in {"half": 1.5, "whole": 2.99}.items():
+        path = str(wav(tmp_path / f"{name}.wav", tone(300, rate=8000), 8000))
+        recording = {"id": name, "sources": [{"type": "file", "channels": [0], "source": path}], "duration": seconds}
+        recording |= {"sampling_rate": RATE, "num_samples": int(seconds * RATE)}
+        span = {"id": name, "start": 0, "duration": seconds, "channel": 0}
+        cut = span | {"recording": recording, "supervisions": [span | {"recording_id": name, "text": "GO"}]}
+        nemo = {"audio_filepath": path, "duration": seconds, "text": "GO"}
+        rows.append(json.dumps(nemo if form == "nemo" else cut | {"type": "MonoCut"}))
+    log = prepare(tmp_path / "data", "--train", saved(tmp_path / "a.jsonl", "\n".join(rows).encode()), stages=[])
+    assert "The audio of 1 utterance is longer than" in log
+    assert "half is said to last 1.50 s, and lasts 3.00 s" in log

@@ -22,6 +22,7 @@ LOWERED = {
     "invisible characters": ("Sil\u00adben\ufeff Auf\u200clage ไป\u200bมา 葛\U000e0100", "silben auflage ไปมา 葛"),
     "apostrophes": ("don´t o‘zbek ọ̀’rọ̀ 1990’s ‘quoted’", "don't o'zbek ọ̀'rọ̀ 1990's quoted"),
     "numbers": ("3.5, 1,000 at 10:30. 1½ m²", "3.5 1,000 at 10:30 1½ m²"),
+    "other tags": ("[NOISE] go <no-speech> [sic, he said]", "[noise] go <no-speech> sic he said"),
     "tags and hyphens": ("<SPOKEN_NOISE>, well-known", "<spoken_noise> well known"),
 }
 

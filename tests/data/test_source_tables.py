@@ -205,3 +205,18 @@ def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(RecipeError, match=r"pip install 'recipe-guard\[parquet\]'"):
         read(write(tmp_path / "train.parquet", []))
+
+
+@pytest.mark.parametrize(("header", "second"), [("start,end", "1.5,3.5"), ("offset,duration", "1.5,2")])
+def test_rows_that_share_a_file_are_its_segments(tmp_path, header, second):
+    rows = [f"path,{header},text", "talk.wav,0,1,GO", f"talk.wav,{second},STOP", "other.wav,0,0:01,LEFT"]
+    found = outcomes(write(tmp_path / "train.csv", rows))
+    assert list(found.items())[:2] == [("talk-00000000-00001000", "GO"), ("talk-00001500-00003500", "STOP")]
+    assert list(found.values())[2:] == ["bad_segment"]
+
+
+def test_columns_that_are_not_followed_get_a_warning(tmp_path, caplog):
+    rows = ["path,start,end,split,text", "a.wav,7,8,train,GO", "b.wav,9,10,test,STOP"]
+    assert [one.end for one in read(write(tmp_path / "all.csv", rows)).values()] == [None, None]
+    assert "start and end are not used" in caplog.text
+    assert "is read as one split, though its column split has test, train" in caplog.text

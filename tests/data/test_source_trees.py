@@ -1,5 +1,8 @@
 """Folders of audio with transcripts, subtitles or time marks among them."""
 
+import unicodedata
+
+import pytest
 from corpus_files import outcomes, read, write
 
 
@@ -94,3 +97,52 @@ def test_time_marks_of_a_call(tmp_path):
     assert outcomes(tmp_path) == expected | {"other": "no_transcript"}
     assert outcomes(tmp_path / "text/all.stm", audio_root=tmp_path / "audio") == expected
     assert [(one.channel, one.speaker) for one in read(tmp_path).values()][:2] == [(0, "anna"), (1, "ben")]
+
+
+def test_captions_that_scroll_are_known_without_their_word_times(tmp_path):
+    """As a downloader leaves them when it converts to SubRip."""
+    cues = [
+        "00:00:00,000 --> 00:00:01,000\n \ngo left",
+        "00:00:01,000 --> 00:00:01,010\ngo left\n ",
+        "00:00:01,010 --> 00:00:02,000\ngo left\nthen stop",
+        "00:00:02,000 --> 00:00:02,010\nthen stop\n ",
+        "00:00:02,010 --> 00:00:03,000\nthen stop\nyes",
+    ]
+    repeats = [f"00:00:0{n},000 --> 00:00:0{n + 1},000\nno" for n in range(3)]
+    for name, lines in {"talk": cues, "drill": repeats}.items():
+        tree(tmp_path, {f"{name}.mp4": [], f"{name}.srt": [f"{n}\n{cue}\n" for n, cue in enumerate(lines, start=1)]})
+    assert list(outcomes(tmp_path).values()) == ["no", "no", "no", "go left", "then stop", "yes"]
+
+
+def test_a_time_of_doubtful_meaning_is_not_guessed(tmp_path):
+    tree(tmp_path, {"talk.wav": [], "talk.srt": ["1", "00:00:01,5 --> 00:00:02,50", "GO"]})
+    assert outcomes(tmp_path) == {"talk-line-2": "bad_segment"}
+
+
+def test_times_before_the_words_are_not_taken_for_words(tmp_path):
+    files = {
+        "timit.TXT": ["0 46797 She had 2 suits."],
+        "htk.lab": ["0 1200000 sil", "1200000 5000000 go"],
+        "audacity.txt": ["0.500000\t2.000000\tgo left"],
+        "whisper.txt": ["[00:00.000 --> 00:02.000]  go left"],
+        "count.txt": ["0 1 2 go"],
+        "years.txt": ["1914 1918 war"],
+    }
+    tree(tmp_path, files | {f"{name.partition('.')[0]}.wav": [] for name in files})
+    timed = dict.fromkeys(["htk", "audacity", "whisper"], "bad_row")
+    assert outcomes(tmp_path) == timed | {"timit": "She had 2 suits.", "count": "0 1 2 go", "years": "1914 1918 war"}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"café.txt": ["GO"]},
+        {"metadata.csv": ["file_name,text", "café.wav,GO"]},
+        {"all.trans.txt": ["café GO"]},
+        {"wav.scp": [unicodedata.normalize("NFD", "café café.wav")], "text": ["café GO"]},
+    ],
+)
+def test_a_file_name_from_a_mac_matches_the_name_as_typed(tmp_path, files):
+    audio = write(tmp_path / unicodedata.normalize("NFD", "café.wav"), [])
+    (utterance,) = read(tree(tmp_path, files)).values()
+    assert (utterance.text, utterance.verdict, utterance.audio.path) == ("GO", None, str(audio))

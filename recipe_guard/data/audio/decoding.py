@@ -20,21 +20,25 @@ ESTIMATE_SECONDS = 0.25  # how far off the length of an MP3 stream, or in the he
 
 _LARGEST_COMPRESSED_BYTES = 1 << 30
 _FFMPEG_BREAKS = ("partial file", "ended prematurely")  # it says so, and exits with 0
+_FFMPEG_SKIPS = ("Error while decoding", "Error submitting packet", "Decoding error", "EBML")  # likewise, of damage
+# Subtitles count from the start of a video, and its sound may start later or have gaps.
+_KEEP_TIMES = "aresample=async=1:first_pts=0"
 
 
-def fetch(audio: AudioSource, options: AudioOptions, scratch: Path) -> list[Part]:
+def fetch(audio: AudioSource, options: AudioOptions, scratch: Path) -> tuple[list[Part], bool]:
+    """Its parts, and whether its command said that its input breaks off."""
     if audio.command:
         if not options.allow_pipes:
             raise Unusable("pipe_refused", f"comes from the command `{audio.command}`. See --allow-pipes.")
         shell = [shutil.which("bash") or "/bin/bash", "-o", "pipefail", "-c", audio.command]
-        _run(shell, audio.command, audio.folder or None, options, scratch)
-        return find_parts(str(scratch))
+        said = _run(shell, audio.command, audio.folder or None, options, scratch)
+        return find_parts(str(scratch)), any(sign in said for sign in _FFMPEG_BREAKS)
     if not audio.versions:
         remedy = "Fix the path" + (f", or give --audio-root (looked first in {audio.folder})" if audio.folder else "")
         raise Unusable("audio_missing", f"has its audio in '{audio.path}', which is not a file. {remedy}.")
     if not os.access(audio.path, os.R_OK):
         raise Unusable("audio_unreadable", f"has its audio in {audio.path}. Make that file readable.")
-    return find_parts(audio.path, audio.offset)
+    return find_parts(audio.path, audio.offset), False
 
 
 def open_parts(
@@ -71,22 +75,22 @@ def check_length(seconds: float, options: AudioOptions) -> None:
 
 
 def _convert(part: Part, shown: str, complaint: str, options: AudioOptions, output: Path) -> bool:
-    """Have ffmpeg write the part as WAV. Returns whether it found that the part breaks off."""
+    """Have ffmpeg write the part as WAV. Returns whether it found that the part breaks off or is damaged."""
     unreadable = f"has its audio in {shown}, which libsndfile cannot read ({complaint})"
     if not shutil.which("ffmpeg"):
         raise Unusable("audio_unreadable", f"{unreadable}. Replace the file, or install ffmpeg to try that.")
     span = "" if part.is_whole_file else f"subfile,,start,{part.start},end,{part.end},,:"
     # A playlist in the place of audio must not make ffmpeg open the network.
     reading = ["-protocol_whitelist", "file,subfile", "-i", f"{span}file:{part.path}"]
+    writing = ["-vn", "-af", _KEEP_TIMES, "-f", "wav", "-"]
     try:
-        said = _run(
-            ["ffmpeg", "-nostdin", "-v", "error", *reading, "-vn", "-f", "wav", "-"], "ffmpeg", None, options, output
-        )
+        said = _run(["ffmpeg", "-nostdin", "-v", "error", *reading, *writing], "ffmpeg", None, options, output)
     except Unusable as error:
         if error.code != "pipe_failed":
             raise
         raise Unusable("audio_unreadable", f"{unreadable}, nor can ffmpeg. Replace the file.") from None
-    return any(sign in said for sign in _FFMPEG_BREAKS)
+    skips = () if part.unstated_seconds else _FFMPEG_SKIPS  # it also fails to decode the tags among MP3 frames
+    return any(sign in said for sign in (*_FFMPEG_BREAKS, *skips))
 
 
 def _run(argv: list[str], shown: str, folder: str | None, options: AudioOptions, output: Path) -> str:

@@ -1,4 +1,4 @@
-"""What the values of our features can be: natural logarithms of energies, of samples between -1 and 1."""
+"""What samples can be, between -1 and 1, and our features: natural logarithms of their energies."""
 
 import math
 
@@ -6,11 +6,23 @@ import numpy as np
 
 from recipe_guard.data.audio.channels import Samples
 
+LOUDEST_FLOAT = 100.0  # clipped or amplified audio passes 1, but only the scale of integers passes this
+
 _FLOOR = math.log(np.finfo(np.float32).eps)
 _LOUDEST_SILENCE = -11.0  # as far as dither in the last of 16 bits reaches
 _HIGHEST_MEAN = 5.0  # white noise at full scale has 4
 _KALDI_OFFSET = 2 * math.log(32768)
 _CENTRED = 1.0
+
+
+def peak_of(samples: Samples) -> float:
+    """Of those that are finite."""
+    return float(np.abs(samples).max(initial=0, where=np.isfinite(samples)))
+
+
+def full_scale(peak: float) -> int:
+    """What to divide floats by. A script that saves 16-bit or 32-bit integers as floats leaves them on that scale."""
+    return next((scale for scale in (1, 2**15) if peak <= LOUDEST_FLOAT * scale), 2**31)
 
 
 def is_silent(highest_value: float) -> bool:

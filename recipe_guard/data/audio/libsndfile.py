@@ -108,11 +108,11 @@ def _promised_frames(file: sf.SoundFile, raw: _Slice) -> float:
     if file.format == "NIST":
         count = _SPHERE_FRAMES.search(raw.read(_SPHERE_HEADER_BYTES))
         return int(count[1]) if count else 0
-    if file.format == "OGG":
-        return 0 if _has_last_ogg_page(raw) else math.inf
+    if file.format == "OGG" and not _has_last_ogg_page(raw):
+        return math.inf
     if sizes := _LOGGED_SIZES.search(file.extra_info):
         return _scaled(file.frames, int(sizes[1]), int(sizes[2]))
-    return file.frames if file.format in ("FLAC", "MP3") and file.frames < _UNKNOWN_FRAMES else 0
+    return file.frames if file.format in ("FLAC", "MP3", "OGG") and file.frames < _UNKNOWN_FRAMES else 0
 
 
 def _has_last_ogg_page(raw: _Slice) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shlex
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,7 +65,8 @@ def audio_file(path: str, offset: int = 0, source: str = "") -> AudioSource:
 
 def find_file(name: str, roots: Sequence[Path]) -> str | None:
     name = os.path.expanduser(name)
-    return next((path for root in roots if os.path.isfile(path := os.path.join(root, name))), None)
+    names = [name] if name.isascii() else [name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]
+    return next((path for root in roots for one in names if os.path.isfile(path := os.path.join(root, one))), None)
 
 
 def _locate_pipe(command: str, roots: Sequence[Path], source: str) -> AudioSource:

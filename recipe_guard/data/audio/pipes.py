@@ -14,7 +14,7 @@ from recipe_guard.common.faults import Unusable
 from recipe_guard.runtime.processes import ended_with_this_process
 
 _READ_BYTES = 1 << 20
-_STDERR_BYTES = 400
+_STDERR_BYTES, _STDERR_BYTES_SHOWN = 4000, 400
 _FIRST_INSPECTION_BYTES = 1 << 22
 # How programs that outlive SIGPIPE, as ffmpeg does, tell of a "Broken pipe". ssh means lost input by it.
 _READER_HAS_GONE = re.compile(r"(write_frame\(\)|writing trailer|closing file|write error)[^\n]*: Broken pipe")
@@ -28,7 +28,7 @@ def run_decoder(
     complaints = b""
 
     def failure(code: str, what: str, remedy: str) -> Unusable:
-        said = " ".join(complaints.decode(errors="replace").split())
+        said = " ".join(complaints[-_STDERR_BYTES_SHOWN:].decode(errors="replace").split())
         return Unusable(code, f"comes from `{shown}`, which {what}{f': {said}' if said else ''}. {remedy}")
 
     # In a session of its own, so that a whole pipeline can be ended.

@@ -22,6 +22,7 @@ from recipe_guard.common.files import digest
 from recipe_guard.data.audio.channels import Energies, Samples
 from recipe_guard.data.audio.containers import Part, find_parts
 from recipe_guard.data.audio.decoding import ESTIMATE_SECONDS, check_length, complaint_of, fetch, open_parts
+from recipe_guard.data.audio.levels import full_scale, peak_of
 from recipe_guard.data.audio.libsndfile import OpenAudio, ends_as_declared, open_audio
 from recipe_guard.data.audio.locations import AudioSource
 from recipe_guard.data.audio.track_writer import track_writer, write_samples
@@ -39,9 +40,10 @@ _MOST_BYTES_A_SECOND = 10**7
 class Track:
     path: str
     samples: int
-    cut_short: bool = False
+    cut_short: bool = False  # at its end, or by damage inside it
     is_mix: bool = False  # of several channels
     instead_of_mix: int | None = None  # the channel that it holds because the channels cancel
+    divided_by: int = 1  # for floats on the scale of integers
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,9 @@ def make_tracks(job: TrackJob) -> list[Track | None] | Unusable:
     try:
         if job.audio.channel_files:
             return _from_channel_files(job)
-        return _tracks(job, fetch(job.audio, job.options, job.scratch("fetched")))
+        parts, breaks_off = fetch(job.audio, job.options, job.scratch("fetched"))
+        tracks = _tracks(job, parts)
+        return [track and replace(track, cut_short=True) for track in tracks] if breaks_off else tracks
     except Unusable as error:
         return error
     finally:
@@ -118,10 +122,12 @@ def _tracks(job: TrackJob, parts: list[Part]) -> list[Track | None]:
         return [track if channel in (None, 0) else None for channel in job.channels]
     shown = f"the output of `{job.audio.command}`" if job.audio.command else job.audio.path
 
-    def copy(complaint: str = "", instead_of_mix: int | None = None) -> list[Track | None]:
+    def copy(complaint: str = "", instead_of_mix: int | None = None, scale: int = 1) -> list[Track | None]:
         with closing(open_parts(parts, shown, job.options, job.scratch("converted"), complaint)) as opened:
-            tracks, energies = _Copier(job, instead_of_mix).copy(opened, shown)
-        return tracks if (channel := energies.instead_of_mix()) is None else copy(complaint, channel)
+            tracks = (copier := _Copier(job, instead_of_mix, scale)).copy(opened, shown)
+        if full_scale(copier.peak) != scale:
+            return copy(complaint, instead_of_mix, full_scale(copier.peak))
+        return tracks if (channel := copier.energies.instead_of_mix()) is None else copy(complaint, channel, scale)
 
     try:
         return copy()
@@ -136,20 +142,27 @@ def _in_place(part: Part, options: AudioOptions) -> Track | None:
         is_mono_16k = as_is and (file.channels, file.samplerate) == (1, SAMPLE_RATE)
         if is_mono_16k and file.subtype in _EXACTLY_SEEKABLE and file.frames > 0 and ends_as_declared(file):
             check_length(file.frames / SAMPLE_RATE, options)
-            return Track(part.path, file.frames, cut_short=file.frames < promised_frames)
+            if file.subtype not in _FLOATS or _is_on_our_scale(file):
+                return Track(part.path, file.frames, cut_short=file.frames < promised_frames)
     return None
 
 
-class _Copier:
-    def __init__(self, job: TrackJob, instead_of_mix: int | None) -> None:
-        self._job, self._instead_of_mix = job, instead_of_mix
-        self._energies, self._seconds, self._cut_short = Energies(), 0.0, False
+def _is_on_our_scale(file: sf.SoundFile) -> bool:
+    file.seek(0)
+    return all(full_scale(peak_of(block)) == 1 for block in file.blocks(_BLOCK_FRAMES, 0, file.frames, "float32"))
 
-    def copy(self, parts: Iterator[OpenAudio], shown: str) -> tuple[list[Track | None], Energies]:
+
+class _Copier:
+    def __init__(self, job: TrackJob, instead_of_mix: int | None, scale: int) -> None:
+        self._job, self._instead_of_mix, self._scale = job, instead_of_mix, scale
+        self._seconds, self._cut_short = 0.0, False
+        self.energies, self.peak = Energies(), 0.0
+
+    def copy(self, parts: Iterator[OpenAudio], shown: str) -> list[Track | None]:
         job, first = self._job, next(parts)
         present = [channel for channel in job.channels if channel is None or channel < first.file.channels]
         if not present:
-            return [None] * len(job.channels), self._energies
+            return [None] * len(job.channels)
         # Floats may lie outside [-1, 1] or not be finite, and FLAC would hide either.
         suffix = "wav" if first.file.subtype in _FLOATS else "flac"
         paths = {c: job.folder / f"{job.key}-{'mix' if c is None else c}.{suffix}" for c in present}
@@ -163,12 +176,10 @@ class _Copier:
                     samples += len(block)
             if not samples:
                 raise Unusable("audio_empty", f"has its audio in {shown}, which holds no samples. Replace the file.")
-        tracks = {channel: Track(str(path), samples, self._cut_short) for channel, path in paths.items()}
+        tracks = {c: Track(str(path), samples, self._cut_short, divided_by=self._scale) for c, path in paths.items()}
         if None in tracks:
-            tracks[None] = replace(
-                tracks[None], is_mix=self._energies.has_channels, instead_of_mix=self._instead_of_mix
-            )
-        return [tracks.get(channel) for channel in job.channels], self._energies
+            tracks[None] = replace(tracks[None], is_mix=self.energies.has_channels, instead_of_mix=self._instead_of_mix)
+        return [tracks.get(channel) for channel in job.channels]
 
     def _resampled(self, part: OpenAudio, channels: list[int | None]) -> Iterator[Samples]:
         file, frames = part.file, 0
@@ -182,6 +193,8 @@ class _Copier:
                 block, self._cut_short = np.zeros((0, file.channels), np.float32), True
             frames += len(block)
             check_length(self._seconds + frames / file.samplerate, self._job.options)
+            if file.subtype in _FLOATS:
+                self.peak, block = max(self.peak, peak_of(block)), block / np.float32(self._scale)
             chosen = self._choose(block, channels)
             yield chosen if file.samplerate == SAMPLE_RATE else resampler.resample_chunk(chosen, last=not len(block))
             if not len(block):
@@ -193,7 +206,7 @@ class _Copier:
         def column(channel: int | None) -> Samples:
             if channel is not None:  # a mono file that was joined to a stereo one plays on both sides
                 return block[:, min(channel, block.shape[1] - 1)]
-            self._energies.add(block, mix := block.mean(axis=1))
+            self.energies.add(block, mix := block.mean(axis=1))
             return np.asarray(mix)
 
         return np.stack([column(self._instead_of_mix if c is None else c) for c in channels], axis=1)
@@ -201,7 +214,7 @@ class _Copier:
 
 def _falls_short(part: OpenAudio, frames: int, is_piped: bool) -> bool:
     promised, held = part.promised_frames / part.file.samplerate, frames / part.file.samplerate
-    if promised <= held + (ESTIMATE_SECONDS if is_piped or part.file.format == "MP3" else 0):
+    if promised <= held + (ESTIMATE_SECONDS if is_piped or part.file.format in ("MP3", "OGG") else 0):
         return False
     # sox takes the 4 GiB in the header of a stream for its length, and hands that on at its own rate.
     byte_rate = 2**32 / promised

@@ -13,6 +13,7 @@ from recipe_guard.data.audio.locations import AudioSource, audio_file, locate
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import printable
 from recipe_guard.data.sources.utterance import Utterance
+from recipe_guard.data.text.lines import composed
 
 log = logging.getLogger(__name__)
 
@@ -93,16 +94,17 @@ class AudioByStem:
         self._claimed: set[Path] = set()
         copies = []
         for path in sorted(filter(is_audio, files), key=lambda path: AUDIO_SUFFIXES.index(path.suffix.lower())):
-            if (used := self._folders.setdefault(path.stem, {}).setdefault(path.parent, path)) != path:
+            if (used := self._folders.setdefault(composed(path.stem), {}).setdefault(path.parent, path)) != path:
                 copies.append(f"{path} for one of {used.name}")
         if copies:
             log.warning(f"Left out {plural(len(copies), 'file')} taken for a copy in another format: {copies[0]}.")
 
     def beside(self, stem: str, folder: Path) -> Path | None:
-        return self._folders.get(stem, {}).get(folder)
+        return self._folders.get(composed(stem), {}).get(folder)
 
     def claim(self, name: str, folder: Path) -> Path | Verdict:
         """The file in `folder`, or else the only one of that name anywhere."""
+        name = composed(name)
         stem = stem_of(name) if name not in self._folders and mentions_audio(name) else name
         beside = self.beside(stem, folder)
         found = [beside] if beside else list(self._folders.get(stem, {}).values())

@@ -23,6 +23,9 @@ SUBTITLE_SUFFIXES = (".srt", ".vtt")
 _SUFFIXES = (*SUBTITLE_SUFFIXES, ".lab", ".txt")  # of several for one recording, the earliest is used
 _INNER_SUFFIX = re.compile(r"\.[A-Za-z][\w-]*$")  # talk.wav.txt and talk.en.vtt belong to talk.wav too
 _DOCUMENT = re.compile("read_?me|licen[cs]e|copying|notice|changelog", re.IGNORECASE)
+_TIMIT_SAMPLES = re.compile(r"0 [0-9]{4,} (?=\D)")  # the first and the last, before the sentence
+_TIMED_LINE = re.compile(r"([0-9]+\.[0-9]+\s+){2}\D|\[?[0-9:.,]+ --> ")  # Audacity's labels and whisper's output
+_HTK_LINE = re.compile(r"[0-9]+\s+[0-9]{5,}\s+\D")  # in units of 100 ns
 
 
 class AudioTree:
@@ -80,9 +83,8 @@ class AudioTree:
             doubt = rejected("repeated_id", f"has two transcripts: {best.name} and {others[0].name}. Remove one.")
         audio = found_audio(path)
         for utterance in self._read(best, name, doubt):
-            if (
-                utterance.end is not None or best.suffix.lower() not in SUBTITLE_SUFFIXES
-            ):  # a cue without times has none
+            is_cue_without_times = utterance.end is None and best.suffix.lower() in SUBTITLE_SUFFIXES
+            if not is_cue_without_times:
                 utterance.audio = audio
             yield utterance
 
@@ -92,7 +94,7 @@ class AudioTree:
         whole = Utterance(name, f"{printable(str(path))}:1", speaker=speaker, recording_id=name, verdict=verdict)
         try:
             if not is_subtitles:
-                set_text(whole, " ".join(line for _, line in read_filled_lines(path)))
+                _set_transcript(whole, [line for _, line in read_filled_lines(path)])
                 return [whole]
             cues = list(read_subtitles(path, name))
         except (RecipeError, OSError) as error:  # one bad file must not stop the rest
@@ -105,6 +107,15 @@ class AudioTree:
 
     def _relative(self, path: Path) -> str:
         return str(path.relative_to(self._folder))
+
+
+def _set_transcript(utterance: Utterance, lines: list[str]) -> None:
+    if len(lines) == 1 and (samples := _TIMIT_SAMPLES.match(lines[0])):
+        lines = [lines[0][samples.end() :]]
+    elif lines and all(_TIMED_LINE.match(line) or _HTK_LINE.match(line) for line in lines):
+        detail = "has times before its words. Write only the words, or save it as subtitles (.srt or .vtt)."
+        utterance.judge(rejected("bad_row", detail))
+    set_text(utterance, " ".join(lines))
 
 
 def _rank(path: Path) -> int:

@@ -1,9 +1,8 @@
 """Common Voice's tables, and any other table of audio files and their transcripts."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
-from recipe_guard.data.sources.listings import FieldNames, listed_utterances, read_records
+from recipe_guard.data.sources.listings import FieldNames, table_utterances
 from recipe_guard.data.sources.utterance import Utterance
 
 FIELDS = FieldNames(
@@ -12,7 +11,7 @@ FIELDS = FieldNames(
 )
 
 
-def read_table(path: Path, folder: Path) -> Iterator[Utterance]:
+def read_table(path: Path, folder: Path) -> list[Utterance]:
     """All tables of a language share the folder `clips`, so a clip that this one does not name is no fault."""
     roots = [folder / "clips", folder] if (folder / "clips").is_dir() else [folder]
-    return listed_utterances(read_records(path, FIELDS), FIELDS, roots, path)
+    return table_utterances(path, FIELDS, roots)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from recipe_guard.data.sources.audio_files import files_under, is_audio, without_transcripts
-from recipe_guard.data.sources.listings import FieldNames, listed_utterances, read_records
+from recipe_guard.data.sources.listings import FieldNames, table_utterances
 from recipe_guard.data.sources.utterance import Utterance
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -16,8 +16,7 @@ FIELDS = FieldNames(
 
 def read_audio_folder(metadata: Path, folder: Path) -> list[Utterance]:
     """File names start from `folder`."""
-    utterances = list(listed_utterances(read_records(metadata, FIELDS), FIELDS, [folder], metadata))
-    return with_unlisted_audio(utterances, metadata)
+    return with_unlisted_audio(table_utterances(metadata, FIELDS, [folder]), metadata)
 
 
 def with_unlisted_audio(utterances: list[Utterance], metadata: Path) -> list[Utterance]:

@@ -25,9 +25,10 @@ def read_kaldi_dir(folder: Path, roots: Sequence[Path]) -> list[Utterance]:
     for name in ("wav.scp", "text"):
         if not (folder / name).is_file():
             raise RecipeError(f"{folder} has no file {name}. A Kaldi data directory needs wav.scp and text.")
-    recordings, texts, segments = (Table(folder / name) for name in ("wav.scp", "text", "segments"))
+    recordings, segments = Table(folder / "wav.scp"), Table(folder / "segments")
     segmented = bool(segments.entries)
     spans, spans_name = (segments, "segments") if segmented else (recordings, "wav.scp")
+    texts = Table(folder / "text", spans.entries)
     _warn_of_spreadsheets(texts, spans)
     speakers = _read_speakers(folder)
     audio = {key: locate(entry.value, roots, entry.source) for key, entry in recordings.entries.items()}

@@ -10,7 +10,7 @@ from recipe_guard.data.foreign_cuts import audio_sources, command_of, has_our_fe
 from recipe_guard.data.sources.cut_audit import MALFORMED, audit_cuts, malformed, trim
 from recipe_guard.data.sources.cut_channels import follow_supervision
 from recipe_guard.data.sources.shar import audit_shar
-from recipe_guard.data.sources.utterance import Utterance
+from recipe_guard.data.sources.utterance import ROUNDING_SECONDS, Utterance
 
 
 def read_cuts_source(path: Path, roots: Sequence[Path], max_overrun: float, allow_pipes: bool) -> list[Utterance]:
@@ -78,6 +78,7 @@ def _adopt(utterance: Utterance, roots: Sequence[Path], allow_pipes: bool) -> No
         if isinstance(channel, int) and len(source["channels"]) > 1:
             utterance.channel = source["channels"].index(channel)
         utterance.start, utterance.end, utterance.cut = cut["start"], cut["start"] + cut["duration"], None
+        utterance.is_said_to_be_whole = cut["duration"] >= cut["recording"]["duration"] - ROUNDING_SECONDS
     elif not use_features and not allow_pipes and any(map(command_of, sources)):
         utterance.judge(rejected("pipe_refused", "comes from a command. See --allow-pipes."))
     else:

@@ -11,13 +11,16 @@ from recipe_guard.common.faults import rejected
 from recipe_guard.common.files import Json
 from recipe_guard.data.ledger import printable
 from recipe_guard.data.sources.audio_files import as_id, ids_of, mentions_audio, named_audio, stem_of
-from recipe_guard.data.sources.fields import set_text
+from recipe_guard.data.sources.fields import read_seconds, set_span, set_text, span_suffix
 from recipe_guard.data.sources.utterance import Utterance
 from recipe_guard.data.text.records import Record, read_json_records, read_table_records
 
 log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv")
+
+_START_FIELDS = ("start", "start_time", "begin", "begin_time", "offset")
+_END_FIELDS = ("end", "end_time", "stop", "duration")
 
 
 class FieldNames(NamedTuple):
@@ -74,6 +77,36 @@ def listed_utterances(
             utterance.judge(rejected("no_audio", detail))
         set_labels(utterance, record.fields, names)
         yield utterance
+
+
+def table_utterances(path: Path, names: FieldNames, roots: Sequence[Path]) -> list[Utterance]:
+    """Of a table of any make, whose further columns may bear on what a row is."""
+    records = read_records(path, names)
+    utterances = list(listed_utterances(records, names, roots, path))
+    if len(splits := {str(split) for record in records if (split := record.fields.get("split"))}) > 1:
+        log.warning(
+            f"{path} is read as one split, though its column split has {printable(some(sorted(splits)))}. "
+            "To keep them apart, write a table for each."
+        )
+    present = {name for record in records for name in record.fields}
+    start, end = (next((name for name in kind if name in present), None) for kind in (_START_FIELDS, _END_FIELDS))
+    if start and end:
+        _follow_times(path, list(zip(records, utterances, strict=True)), start, end)
+    return utterances
+
+
+def _follow_times(path: Path, rows: Sequence[tuple[Record, Utterance]], start: str, end: str) -> None:
+    """Datasets of clips often note where each was cut from, so times count only if some file has several."""
+    if len({(one.id, str(record.fields.get(start))) for record, one in rows}) == len({one.id for _, one in rows}):
+        log.warning(
+            f"{path}: the columns {start} and {end} are not used, because each file has one row and is taken whole. "
+            "If they mark a part of it, write a NeMo manifest with offset and duration."
+        )
+        return
+    for record, utterance in rows:
+        first, last = (read_seconds(utterance, record.fields.get(name), name) for name in (start, end))
+        set_span(utterance, first, round(first + last, 8) if end == "duration" else last)
+        utterance.id += span_suffix(utterance.start, utterance.end)
 
 
 def row_id(source: str) -> str:

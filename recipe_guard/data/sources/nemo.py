@@ -26,6 +26,7 @@ def read_nemo_manifest(path: Path, roots: Sequence[Path]) -> Iterator[Utterance]
             utterance.start = read_seconds(utterance, offset, "offset")
         if duration is not None and (seconds := read_seconds(utterance, duration, "duration")):
             utterance.end = round(utterance.start + seconds, 8)
+            utterance.is_said_to_be_whole = offset is None
         if offset is not None:
             utterance.id += span_suffix(utterance.start, utterance.end)
         yield utterance

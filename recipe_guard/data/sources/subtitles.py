@@ -1,6 +1,7 @@
 """SubRip and WebVTT files, with an utterance for each cue."""
 
 import html
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from recipe_guard.data.sources.utterance import Utterance
 from recipe_guard.data.text.lines import read_lines
 
 _TIMING_LINE = re.compile(r".*-->|\s*([0-9]+:){1,2}[0-9]+[.,][0-9]{3}")  # also one with a broken arrow
+_SHORT_FRACTION = re.compile(r":[0-9]+[.,][0-9]{1,2}\b")  # a person means 500 ms by ,5 and a program 5
 _POSITION_TAG = re.compile(r"\{\\[^{}]*\}")  # such as {\an8}
 _WORD_TIME = re.compile(r"<[0-9:.]+><c[.>]")
 
@@ -23,9 +25,7 @@ _WORD_TIME = re.compile(r"<[0-9:.]+><c[.>]")
 def read_subtitles(path: Path, recording_id: str) -> Iterator[Utterance]:
     """The utterances have no audio yet."""
     cues = _cues(path)
-    # YouTube's automatic captions scroll: each cue starts with the line that the one before ended with.
-    scrolls = any(_WORD_TIME.search(line) for _, lines in cues for line in lines)
-    last_line = None
+    scrolls, last_line = _scrolls([lines[1:] for _, lines in cues]), None
     for number, lines in cues:
         source = f"{printable(str(path))}:{number}"
         utterance = Utterance(f"{recording_id}-line-{number}", source, speaker=recording_id, recording_id=recording_id)
@@ -49,6 +49,15 @@ def read_subtitles(path: Path, recording_id: str) -> Iterator[Utterance]:
         yield utterance
 
 
+def _scrolls(texts: list[list[str]]) -> bool:
+    """In YouTube's automatic captions, each cue starts with the line that the one before ended with."""
+    if any(_WORD_TIME.search(line) for lines in texts for line in lines):
+        return True
+    filled = [spoken for lines in texts if (spoken := list(filter(None, lines)))]
+    repeating = [lines for before, lines in itertools.pairwise(filled) if lines[0] == before[-1]]
+    return len(repeating) > len(filled) / 2 and any(len(lines) > 1 for lines in repeating)
+
+
 def _cues(path: Path) -> list[tuple[int, list[str]]]:
     """From each timing line to the next. Given a whole file, the parser drops a bad cue, and tells no line."""
     cues: list[tuple[int, list[str]]] = []
@@ -64,6 +73,8 @@ def _cues(path: Path) -> list[tuple[int, list[str]]]:
 
 def _parse(lines: list[str], is_srt: bool) -> webvtt.Caption | None:
     timing, *text = lines
+    if _SHORT_FRACTION.search(timing):
+        return None
     try:
         if is_srt:  # the empty tag keeps a cue without text from being dropped
             captions = webvtt.from_buffer(["1", timing, "<i></i>", *text], "srt").captions

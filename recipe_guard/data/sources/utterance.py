@@ -21,6 +21,7 @@ class Utterance:
     channel: int | None = None  # None: mix all channels down
     start: float = 0.0
     end: float | None = None  # None: where the audio ends
+    is_said_to_be_whole: bool = False  # `end` is what the source gives as the length of the file
     cut: Json | None = None  # instead of `audio`: a lhotse cut that only lhotse can load
     place: tuple[object, float] | None = None  # a supervision's recording and start, whichever cut holds it
     verdict: Verdict | None = None

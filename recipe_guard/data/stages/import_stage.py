@@ -25,7 +25,7 @@ from recipe_guard.data.sources.lhotse_cuts import adopt_cut
 from recipe_guard.data.sources.stored_features import drop_other_features
 from recipe_guard.data.sources.utterance import Utterance
 from recipe_guard.data.stages.last_good import restored_on_failure
-from recipe_guard.data.stages.measuring import Outcome, measure, report_mixing
+from recipe_guard.data.stages.measuring import Outcome, measure, report_mixing, warn_of_doubtful_spans
 from recipe_guard.data.stages.ownership import claim, refuse_as_inputs, refuse_theirs
 from recipe_guard.data.stages.stage import Stage, Tolerance
 from recipe_guard.data.text.normalize import is_turkish, normalize
@@ -74,6 +74,7 @@ def run_import(
     stage = Stage(data, "import", content.hexdigest(), layout, tracks, str(data.root.resolve()))
     if not stage.is_up_to_date():
         report_mixing(everything, outcomes)
+        warn_of_doubtful_spans(everything, outcomes)
         with restored_on_failure(data):
             stage.begin()
             outputs = [data.splits_file]

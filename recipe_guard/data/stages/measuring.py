@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from recipe_guard.common.console import plural
+from recipe_guard.common.console import plural, some
 from recipe_guard.common.faults import Unusable, Verdict, rejected, repaired
 from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.common.files import changing, file_version
 from recipe_guard.common.journal import Journal
-from recipe_guard.data.audio.decoding import check_length
+from recipe_guard.data.audio.decoding import ESTIMATE_SECONDS, check_length
 from recipe_guard.data.audio.locations import AudioSource
 from recipe_guard.data.audio.tracks import Track, TrackJob, make_tracks
 from recipe_guard.data.foreign_cuts import command_channels, has_our_features, parts, with_tracks
@@ -47,6 +47,30 @@ def report_mixing(utterances: Iterable[Utterance], outcomes: Outcomes) -> None:
     if mixed:
         log.info(
             f"Mixed {plural(len(mixed), 'recording')} of several channels down to one. --channel picks one instead."
+        )
+
+
+def warn_of_doubtful_spans(utterances: Iterable[Utterance], outcomes: Outcomes) -> None:
+    """Times that fit the audio, and yet may not be where the words are."""
+    understated, damaged = [], dict[str, None]()
+    for one in utterances:
+        if one.audio and not one.is_rejected and isinstance(track := outcomes[one.audio, one.channel], Track):
+            seconds = track.samples / SAMPLE_RATE
+            if one.is_said_to_be_whole and one.seconds < seconds - ESTIMATE_SECONDS:
+                understated.append(
+                    f"{one.source}: {one.id} is said to last {one.seconds:.2f} s, and lasts {seconds:.2f} s"
+                )
+            elif track.cut_short and one.seconds < seconds:
+                damaged[one.recording_id] = None
+    if understated:
+        log.warning(
+            f"The audio of {plural(len(understated), 'utterance')} is longer than its manifest says, and the rest is "
+            f"not used. If the transcripts cover all of it, fix the durations.\n    {understated[0]}."
+        )
+    if damaged:
+        log.warning(
+            f"Part of the audio is lost in {plural(len(damaged), 'recording')} with segments: {some(list(damaged))}. "
+            "Segments after the damage may hold other speech than their transcripts. Replace the files."
         )
 
 
@@ -122,11 +146,14 @@ def _fit(utterance: Utterance, audio: AudioSource, outcome: Outcome, max_overrun
     if outcome.instead_of_mix is not None:
         detail = f"has channels that cancel when they are mixed. Channel {outcome.instead_of_mix} is used."
         utterance.judge(repaired("channels_cancel", detail, audio.source))
+    if outcome.divided_by != 1:
+        detail = f"has floating-point samples on the scale of integers. Divided by {outcome.divided_by:,}."
+        utterance.judge(repaired("audio_rescaled", detail, audio.source))
     available = outcome.samples / SAMPLE_RATE
     if utterance.end is None:
         utterance.end = available
         if outcome.cut_short:
-            detail = f"has audio that breaks off at {available:.2f} s, before its header says. Kept up to there."
+            detail = f"has audio that breaks off or is damaged. Kept the {available:.2f} s that can be read."
             utterance.judge(repaired("audio_truncated", detail, audio.source))
     utterance.judge(judge_span(utterance.start, utterance.end, available, max_overrun, "recording"))
     utterance.confine(available)

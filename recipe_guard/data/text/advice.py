@@ -8,17 +8,17 @@ import regex
 
 from recipe_guard.common.console import plural
 from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.text.normalize import SPELLING
+from recipe_guard.data.text.normalize import INVISIBLE, SPELLING, TAG
 
 log = logging.getLogger(__name__)
 
 _SHARE_WORTH_A_WARNING = 0.01  # of a split's transcripts
 _EXCERPT_MARGIN = 15  # characters on each side
-_TAG = r"\[[\w-]+\]|<[\w/-]+>"  # such as [noise] and <UNK>
-_CAPITAL = regex.compile(rf"(?:{_TAG})(*SKIP)(*FAIL)|\p{{Lu}}")
+_CAPITAL = regex.compile(rf"(?:{TAG})(*SKIP)(*FAIL)|\p{{Lu}}")
+_INVISIBLE = regex.compile(INVISIBLE, regex.V1)
 _DIGIT = regex.compile(r"\d")
 # Apostrophes, hyphens and tags are usual in transcripts made for recognition.
-_PUNCTUATION = regex.compile(rf"(?:['-]|{_TAG}|{SPELLING})(*SKIP)(*FAIL)|\p{{P}}", regex.V1)
+_PUNCTUATION = regex.compile(rf"(?:['-]|{SPELLING})(*SKIP)(*FAIL)|\p{{P}}", regex.V1)
 
 
 def advise(tables: Mapping[str, CutTable], supplied_pieces: Sequence[str] = ()) -> None:
@@ -52,6 +52,12 @@ def advise(tables: Mapping[str, CutTable], supplied_pieces: Sequence[str] = ()) 
         "A number can be read aloud in several ways, and --normalize-text leaves it as it is. Write numbers as they "
         "are spoken, or leave those utterances out of training with --exclude.",
     )
+    _warn(
+        tables,
+        _INVISIBLE,
+        "Invisible characters: these",
+        "A word with one counts as another word. --normalize-text upper or lower removes them.",
+    )
 
 
 def _warn(tables: Mapping[str, CutTable], pattern: "regex.Pattern[str]", what: str, advice: str) -> None:
@@ -68,12 +74,14 @@ def _warn(tables: Mapping[str, CutTable], pattern: "regex.Pattern[str]", what: s
 def _example(table: CutTable, row: int, pattern: "regex.Pattern[str]") -> str:
     text = table.texts[row] or ""
     start, end = next(pattern.finditer(text)).span()
-    return f'{table.ids[row]} ({table.source(row)}), "{text[max(start - _EXCERPT_MARGIN, 0) : end + _EXCERPT_MARGIN]}"'
+    excerpt = text[max(start - _EXCERPT_MARGIN, 0) : end + _EXCERPT_MARGIN]
+    shown = _INVISIBLE.sub(lambda found: f"<U+{ord(found[0]):04X}>", excerpt)
+    return f'{table.ids[row]} ({table.source(row)}), "{shown}"'
 
 
 def _case_of(texts: Iterable[str | None]) -> str | None:
     upper = lower = 0
-    for character, count in Counter(regex.sub(_TAG, "", " ".join(filter(None, texts)))).items():
+    for character, count in Counter(regex.sub(TAG, "", " ".join(filter(None, texts)))).items():
         if character.isupper():
             upper += count
         elif character.islower():

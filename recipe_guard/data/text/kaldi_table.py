@@ -2,13 +2,13 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from recipe_guard.data.ledger import printable
+from recipe_guard.data.text.lines import composed, read_filled_lines
 from recipe_guard.data.text.lines import has_undecoded_bytes as has_undecoded_bytes
-from recipe_guard.data.text.lines import read_filled_lines
 
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 
@@ -52,10 +52,14 @@ def _entry(line: str, source: str) -> Entry:
 class Table:
     """A file's entries by key. The same line twice is harmless; two values for one key are a clash."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, known_keys: Iterable[str] = ()) -> None:
+        """A key that differs from one of the `known_keys` only in how its accents are stored is taken for that."""
+        spellings = {composed(key): key for key in known_keys if not key.isascii()}
         self.entries: dict[str, Entry] = {}
         self.clashes: dict[str, Entry] = {}
         for entry in read_entries(path) if path.exists() else ():
+            if spellings:
+                entry = entry._replace(key=spellings.get(composed(entry.key), entry.key))
             first = self.entries.setdefault(entry.key, entry)
             if first is not entry and first.value.split() != entry.value.split():
                 self.clashes.setdefault(entry.key, entry)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,11 @@ _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 def has_undecoded_bytes(text: str) -> bool:
     return not text.isascii() and _UNDECODED_BYTE.search(text) is not None
+
+
+def composed(text: str) -> str:
+    """macOS stores the accents of a file name apart from their letters, and a keyboard types them together."""
+    return unicodedata.normalize("NFC", text)
 
 
 def read_lines(path: Path, limit: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[int, str]]:

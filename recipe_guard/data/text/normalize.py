@@ -18,13 +18,10 @@ _TO_FOLD = regex.compile(f"[^{_NOT_TO_FOLD}]+", regex.V1)
 
 _LETTER = rf"[[\p{{L}}\p{{M}}]--[{UNSPACED}]]"
 _JOINER = r"[\u200c\u200d]"
-_TO_DELETE = regex.compile(
-    # Soft hyphens, marks of direction and the like. Mongolian's are spelling.
-    r"[\p{Default_Ignorable_Code_Point}--[\u200c\u200d\p{Mongolian}]]"
-    # Arabic's stretching stroke, and the marks of tone that Armenian sets on a word's stressed vowel.
-    r"|[\u0640\u055b\u055c\u055e\u055f]",
-    regex.V1,
-)
+# Soft hyphens, marks of direction and the like. Mongolian's are spelling.
+INVISIBLE = r"[\p{Default_Ignorable_Code_Point}--[\u200c\u200d\p{Mongolian}]]"
+# With Arabic's stretching stroke, and the marks of tone that Armenian sets on a word's stressed vowel.
+_TO_DELETE = regex.compile(rf"{INVISIBLE}|[\u0640\u055b\u055c\u055e\u055f]", regex.V1)
 # Joiners are spelling after a virama, and inside a word of a script that has no case, such as Persian.
 _STRAY_JOINER = regex.compile(
     rf"(?<!\p{{Lo}}\p{{M}}*{_JOINER}*){_JOINER}|(?<!\p{{ccc=Virama}}){_JOINER}(?![\p{{Lo}}\p{{M}}])"
@@ -32,6 +29,7 @@ _STRAY_JOINER = regex.compile(
 _APOSTROPHE = regex.compile(rf"['\u2018\u2019\u00b4`\u055a](?<=[{_LETTER}\d].)(?={_LETTER})", regex.V1)
 _HEBREW_QUOTE = regex.compile(r'"(?<=\p{Hebrew}")(?=[\u05d0-\u05ea])')
 
+TAG = r"\[[\w-]+\]|<[\w/-]+>"  # such as [noise] and <UNK>
 # Punctuation that is part of a word.
 SPELLING = "|".join(
     [
@@ -40,7 +38,7 @@ SPELLING = "|".join(
         r"[\u05f3\u05f4](?<=\p{Hebrew}.)",  # geresh and gershayim
         r"[\u0f0b\u0f0c\u104c-\u104f]",  # Tibetan's syllable dot, and Burmese words that Unicode files as punctuation
         r"[.,:/\u066b\u066c](?<=\d.)(?=\d)",  # 3.5 is not 3 5
-        r"<\w+>",  # <SPOKEN_NOISE>
+        TAG,
     ]
 )
 _PUNCTUATION = regex.compile(rf"(?:{SPELLING})(*SKIP)(*FAIL)|(?:(?!{SPELLING})\p{{P}})+", regex.V1)
