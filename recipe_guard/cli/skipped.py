@@ -7,15 +7,15 @@ from typing import Any
 import click
 
 from recipe_guard.common.errors import UsageError
-from recipe_guard.common.files import digest, file_digest, read_json, write_json
+from recipe_guard.common.files import digest, read_json, write_json
 from recipe_guard.common.options import FOLDER
 from recipe_guard.data.layout import DataDir
+from recipe_guard.data.sources.fingerprint import source_fingerprint
 from recipe_guard.guards.provenance import Provenance
 
 log = logging.getLogger(__name__)
 
 _NOT_SHAPING = ("data_dir", "nj", "executor", "max_rejected", "heads", "shar")  # or applied again by training
-_LISTS = ("", ".scp", ".txt", ".lab", ".csv", ".tsv", ".json", ".jsonl", ".gz", ".srt", ".vtt", ".stm")
 
 
 def record_options(data: DataDir) -> None:
@@ -83,8 +83,7 @@ def _comparable(name: str, value: Any) -> Any:
         return value
     if name == "audio_root":
         return str(value.resolve())
-    files = sorted(path for path in value.glob("[!.]*") if path.suffix in _LISTS and path.is_file())
-    return digest([file_digest(path) for path in files or [value] if path.is_file()] or value.resolve().name)
+    return source_fingerprint(value)
 
 
 COMMANDS = (check_skipped,)

@@ -11,6 +11,8 @@ from recipe_guard.common.features import num_frames
 from recipe_guard.common.files import Json, numbered_lines
 from recipe_guard.models.tokenizer import Tokenizer
 
+AUDIO_HASH = "audio_hash"  # a custom field of a supervision: the fingerprint of its features
+
 
 def text_of(cut: Json) -> str | None:
     """None unless the cut has exactly one transcript."""
@@ -20,8 +22,17 @@ def text_of(cut: Json) -> str | None:
 
 def source_of(cut: Json) -> str:
     """The line of the user's files that the cut came from, if known."""
+    return _custom(cut, "source")
+
+
+def audio_hash_of(cut: Json) -> str:
+    """Empty unless our preparation computed it."""
+    return _custom(cut, AUDIO_HASH)
+
+
+def _custom(cut: Json, name: str) -> str:
     supervisions = cut.get("supervisions") or [{}]
-    return str((supervisions[0].get("custom") or {}).get("source", ""))
+    return str((supervisions[0].get("custom") or {}).get(name, ""))
 
 
 @dataclass
@@ -29,6 +40,7 @@ class CutTable:
     ids: list[str] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     texts: list[str | None] = field(default_factory=list)
+    audio_hashes: list[str] = field(default_factory=list)
     lines: list[bytes] = field(default_factory=list)
 
     @classmethod
@@ -47,6 +59,7 @@ class CutTable:
                 table.ids.append(name)
                 table.seconds.append(seconds)
                 table.texts.append(text)
+                table.audio_hashes.append(audio_hash_of(cut))
                 table.lines.append(line)
         return table
 

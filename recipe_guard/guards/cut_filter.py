@@ -27,7 +27,9 @@ class CutFilter:
     left_out: dict[str, Fault] = field(default_factory=dict)  # by id, since a manifest may be read many times
     kept: Provenance | None = None  # for a caller that shows each cut once
 
-    def count_tokens(self, cut_id: str, seconds: float, text: str | None, source: Callable[[], str]) -> int | None:
+    def count_tokens(
+        self, cut_id: str, seconds: float, text: str | None, source: Callable[[], str], audio_hash: str = ""
+    ) -> int | None:
         """None if the cut is left out."""
         tokens, original = self.tokenizer.encode([text or ""])[0] if self.tokenizer else [], unperturbed(cut_id)
         verdict = self.rejected_before.get(cut_id) or self.rejected_before.get(original)
@@ -37,7 +39,7 @@ class CutFilter:
             self.leave_out(Fault(cut_id, verdict.code, verdict.detail, seconds, source(), verdict.requested))
             return None
         if self.kept:
-            self.kept.add(cut_id, seconds, text)
+            self.kept.add(cut_id, seconds, text, audio_hash)
         return len(tokens)
 
     def leave_out(self, *faults: Fault) -> None:

@@ -17,6 +17,7 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.data.text.model_text import record_normalization
 from recipe_guard.guards.options import RunOptions
+from recipe_guard.guards.provenance import require_no_more_epochs
 from recipe_guard.models.chosen_epochs import chosen_count
 from recipe_guard.models.options import Finetuning
 from recipe_guard.plugin.base_model import base_shape
@@ -62,6 +63,9 @@ class Recipe:
         settings = _by_flag(asdict(options) | {"size": None})
         self._require_trainable(known, settings)
         resumption, trained = self._resumption(known)
+        asked = str(value_in(flags, "--num-epochs") or options.num_epochs)
+        if asked.isdigit():
+            require_no_more_epochs(self._exp_dir, max(numbered(self._exp_dir, "epoch"), default=0), int(asked))
         work = Workload(sum(self._seconds), "cuda" if _has_gpu() else "cpu", options.world_size)
         plan = self._plan(options.size, finetuning, work, flags, is_resumed=bool(resumption))
         given = [*spell(settings), *flags]

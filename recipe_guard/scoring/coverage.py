@@ -12,6 +12,7 @@ from recipe_guard.common.files import Json, read_json
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.data.references import fingerprint, read_references
+from recipe_guard.data.text.scripts import case_of
 from recipe_guard.scoring import error_rates
 from recipe_guard.scoring.result_files import write_results
 
@@ -63,6 +64,7 @@ class Coverage:
             self.lose(name, "there is no hypothesis for it")
         for name, reason in list(self.why_missing.items())[:_FAILURES_SHOWN]:
             log.warning(f"{self.name}: {name} was not decoded: {reason}")
+        _warn_of_other_case(self.name, self.texts.values(), found.values())
         scored = error_rates.align(self.texts, found, self.speakers)
         audio_seconds = round(sum(self.seconds.get(name, 0.0) for name in found), 2)
         result = error_rates.score(scored, hotwords)
@@ -89,6 +91,15 @@ class Coverage:
                 "deletions. Pass --allow-missing true to accept that."
             )
         return found
+
+
+def _warn_of_other_case(name: str, references: Collection[str], hypotheses: Collection[str]) -> None:
+    wanted, found = case_of(references), case_of(hypotheses)
+    if wanted and found and wanted != found:
+        log.warning(
+            f"{name}: the references are in {wanted} case, and the hypotheses in {found} case. "
+            "A word in the wrong case counts as an error."
+        )
 
 
 def _spare_better_result(folder: Path, result: Json) -> None:

@@ -84,7 +84,8 @@ class ManifestFeed:
     def select(self, cut_filter: CutFilter) -> UsedCuts:
         table, rows, token_counts = self._table, [], []
         for row, name in enumerate(table.ids):
-            count = cut_filter.count_tokens(name, table.seconds[row], table.texts[row], partial(table.source, row))
+            facts = table.seconds[row], table.texts[row], partial(table.source, row), table.audio_hashes[row]
+            count = cut_filter.count_tokens(name, *facts)
             if count is not None:
                 rows.append(row)
                 token_counts.append(count)

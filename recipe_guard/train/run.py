@@ -23,7 +23,7 @@ from recipe_guard.data.rejections import lasting_rejections
 from recipe_guard.decode.trained_conformer import TrainedConformer
 from recipe_guard.guards.cut_filter import CutFilter
 from recipe_guard.guards.guard import Guard, parts_of
-from recipe_guard.guards.provenance import Provenance
+from recipe_guard.guards.provenance import Provenance, require_no_more_epochs
 from recipe_guard.loading.buckets import Buckets
 from recipe_guard.models import checkpoints
 from recipe_guard.models.asr_model import AsrModel
@@ -227,11 +227,7 @@ class Run:
         known_before = {name: self._run_before[name] for name in ("seed", "precision") if name in self._run_before}
         without_record = Provenance(stored.get("cuts", [0])[0], None, known_before | stored["schedule"])
         (Provenance.load(exp_dir) or without_record).require_same(self._provenance, exp_dir)
-        if self.options.num_epochs and epochs > self.num_epochs:
-            raise RecipeError(
-                f"{exp_dir} has trained {epochs} epochs, which is more than --num-epochs {self.num_epochs}. Leave that "
-                f"flag out, or to decode the earlier model pass --stage 2 --epoch {self.num_epochs}."
-            )
+        require_no_more_epochs(exp_dir, epochs, self.options.num_epochs)
 
     def _choose_buckets(self) -> Buckets:
         options, seconds = self.options, self.train.seconds

@@ -13,7 +13,7 @@ from recipe_guard.common.batch import Batch
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.faults import Fault
 from recipe_guard.common.files import Json, digest, file_digest
-from recipe_guard.data.cut_table import source_of, text_of
+from recipe_guard.data.cut_table import audio_hash_of, source_of, text_of
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.shar.catalog import Catalog
 from recipe_guard.data.shar.index import Index
@@ -49,7 +49,7 @@ class SharFeed:
                 raise RecipeError(f"{shard.cuts} has changed. Run `recipe-guard prepare --shar true` again.")
             ours = set(range(entry.count)).difference(entry.skipped)
             for index, cut in enumerate(cuts):
-                facts = _name_of(cut), cut["duration"], text_of(cut), partial(source_of, cut)
+                facts = _name_of(cut), cut["duration"], text_of(cut), partial(source_of, cut), audio_hash_of(cut)
                 counts.append(cut_filter.count_tokens(*facts) if index in ours else None)
             token_counts.extend(count or 0 for count in counts)
             return [count is not None for count in counts]

@@ -2,6 +2,8 @@ import pytest
 from builders import kaldi_dir, wav
 from commands import prepare
 
+from recipe_guard.scoring.coverage import Coverage
+
 
 def advice(tmp_path, texts, *flags):
     audio = wav(tmp_path / "a.wav")
@@ -34,3 +36,15 @@ def test_characters_that_cannot_be_seen_are_named(tmp_path):
     texts = ["go left", "go ri\u00adght\u200e"]
     assert "go ri<U+00AD>ght<U+200E>" in advice(tmp_path, texts)["Invisible characters"]
     assert advice(tmp_path, texts, "--normalize-text", "lower") == {}
+
+
+def test_a_test_set_without_transcripts_is_warned_of(tmp_path):
+    source = kaldi_dir(tmp_path / "set", wav_scp=[f"{n} {wav(tmp_path / 'a.wav')}" for n in "ab"], text=["a GO", "b"])
+    said = prepare(tmp_path / "data", "--train", source, "--test", source, stages=())
+    assert "test has 1 utterance with an empty transcript: b" in said
+
+
+@pytest.mark.parametrize(("hypothesis", "is_warned_of"), [("GO LEFT", True), ("go right", False), ("", False)])
+def test_a_score_across_cases_is_warned_of(caplog, hypothesis, is_warned_of):
+    Coverage("test", {"a": "go left"}).score({"a": hypothesis}, None, {})
+    assert ("references are in lower case, and the hypotheses in upper case" in caplog.text) == is_warned_of

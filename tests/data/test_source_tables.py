@@ -220,3 +220,21 @@ def test_columns_that_are_not_followed_get_a_warning(tmp_path, caplog):
     assert [one.end for one in read(write(tmp_path / "all.csv", rows)).values()] == [None, None]
     assert "start and end are not used" in caplog.text
     assert "is read as one split, though its column split has test, train" in caplog.text
+
+
+@pytest.mark.parametrize("audio", ["talk.wav", {"bytes": b"1", "path": "talk.wav"}], ids=["named", "embedded"])
+def test_parquet_rows_that_share_their_audio(tmp_path, audio):
+    write(tmp_path / "talk.wav", [])
+    rows = [{"audio": audio, "text": text} for text in ("GO", "STOP")]
+    timed = [row | {"start_time": n, "end_time": n + 0.5} for n, row in enumerate(rows)]
+    found = outcomes(write_shard(tmp_path / "timed.parquet", timed), unpack_to=tmp_path / "out")
+    assert found == {"talk-00000000-00000500": "GO", "talk-00001000-00001500": "STOP"}
+    found = outcomes(write_shard(tmp_path / "whole.parquet", rows), unpack_to=tmp_path / "out")
+    assert list(found.values()) == ["repeated_id"] * 2
+
+
+def test_parquet_clips_that_note_where_they_were_cut_from(tmp_path, caplog):
+    rows = [{"audio": b"%d" % n, "text": "GO", "begin_time": 7 + n, "end_time": 8 + n} for n in range(2)]
+    found = read(write_shard(tmp_path / "train.parquet", rows), tmp_path / "out")
+    assert [(one.start, one.end) for one in found.values()] == [(0, None)] * 2
+    assert not caplog.text

@@ -146,3 +146,34 @@ def test_a_file_name_from_a_mac_matches_the_name_as_typed(tmp_path, files):
     audio = write(tmp_path / unicodedata.normalize("NFD", "café.wav"), [])
     (utterance,) = read(tree(tmp_path, files)).values()
     assert (utterance.text, utterance.verdict, utterance.audio.path) == ("GO", None, str(audio))
+
+
+def test_subtitles_with_an_empty_line_after_each_line(tmp_path):
+    """As a second conversion of the line endings leaves them."""
+    lines = ["1", "00:00:01,000 --> 00:00:02,000", "GO", "LEFT", "", "2", "00:00:03,000 --> 00:00:04,000", "1984"]
+    tree(tmp_path, {"talk.wav": [], "talk.srt": [f"{line}\r\r" for line in lines]})
+    assert outcomes(tmp_path) == {"talk-00001000-00002000": "GO LEFT", "talk-00003000-00004000": "1984"}
+
+
+def test_transcripts_in_a_tree_of_their_own(tmp_path):
+    files = {"wav/anna/a.wav": [], "txt/anna/a.txt": ["GO"], "wav/anna/bare.wav": []}
+    files |= {"wav/anna/twice.wav": [], "txt/anna/twice.txt": ["STOP"], "txt/ben/twice.txt": ["LEFT"]}
+    found = outcomes(tree(tmp_path, files))
+    assert (found.pop("a"), found.pop("bare")) == ("GO", "no_transcript")
+    assert sorted(found.values()) == ["no_audio", "no_audio", "no_transcript"]
+    assert read(tmp_path)["a"].speaker == "anna"
+
+
+def test_among_pairs_a_transcript_takes_no_audio_from_another_folder(tmp_path):
+    tree(tmp_path, {"anna/1.wav": [], "anna/1.txt": ["GO"], "anna/2.txt": ["STOP"], "ben/2.wav": []})
+    assert sorted(outcomes(tmp_path).values()) == ["GO", "no_audio", "no_transcript"]
+
+
+def test_of_libritts_two_transcripts_the_spoken_one_is_used(tmp_path):
+    tree(tmp_path, {"a.wav": [], "a.original.txt": ["Dr. No"], "a.normalized.txt": ["Doctor No"]})
+    assert outcomes(tmp_path) == {"a": "Doctor No"}
+
+
+def test_an_experiment_inside_the_corpus_is_not_read_as_part_of_it(tmp_path):
+    tree(tmp_path, {"a.wav": [], "a.txt": ["GO"], "exp/history.jsonl": [], "exp/decode/test/hyp.txt": ["a GO"]})
+    assert outcomes(tmp_path) == {"a": "GO"}

@@ -74,6 +74,13 @@ def test_corpora_in_the_order_of_their_ids_are_shuffled(prepared, tmp_path, file
     assert sources["a0041"].endswith(".jsonl:42")
 
 
+def test_corpora_that_were_shuffled_and_then_joined_are_mixed(prepared, tmp_path):
+    cut = next(read_jsonl(prepared / "fbank/cuts_train.jsonl.gz"))
+    write_jsonl(tmp_path / "ab.jsonl", (cut | {"id": f"{c}{n * 997 % 2003:04d}"} for c in "ab" for n in range(2003)))
+    lines = Process(first_cuts, tmp_path / "ab.jsonl").wait().expecting(0).out.splitlines()
+    assert 30 < sum(line.startswith("b") for line in lines[:100]) < 70
+
+
 def test_one_manifest_as_train_and_dev(prepared, tmp_path):
     manifest, model = prepared / "fbank/cuts_dev.jsonl.gz", prepared / "lang_bpe/bpe.model"
     own = "--train-cuts", manifest, "--dev-cuts", manifest

@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from builders import append, features_gone, score, speech_dir, spoil
+import soundfile as sf
+from builders import append, features_gone, score, speak, speech_dir, spoil, wav
 from commands import prepare, run, script, start, wait_until
 
 from recipe_guard.common.files import read_json
@@ -39,6 +40,41 @@ def test_an_option_for_a_skipped_stage_must_be_what_that_stage_had(project):
     for record in project.glob("data/.stages/*-options.json"):
         record.unlink()
     assert "no record of its sources" in script("run.sh", "--test", "test", "--stage", 3, cwd=project).err
+
+
+def test_a_folder_for_a_skipped_stage_is_known_by_all_that_is_in_it(tmp_path):
+    for version, (gain, text) in {
+        "old": (1, "GO"),
+        "copy": (1, "GO"),
+        "fixed": (1, "NO"),
+        "quiet": (0.5, "GO"),
+    }.items():
+        wav(tmp_path / version / "set/anna/a.wav", gain * speak()).with_suffix(".txt").write_text(text)
+    run("import", "--train", "old/set", cwd=tmp_path)
+    for version, code in {"copy": 0, "fixed": 2, "quiet": 2}.items():
+        run("check-skipped", "import", "--given", "--train", f"{version}/set", cwd=tmp_path, code=code)
+
+
+@pytest.mark.parametrize("trainer", [("train", "--model", "ctc"), ("icefall-train", TOY)], ids=["own", "icefall"])
+def test_a_finished_run_does_not_pass_for_one_on_other_audio(project, trainer):
+    """Such as denoised copies or another --channel, which change no id, length or transcript."""
+
+    def run_on(gain, code):
+        for path in project.glob("train/*.wav"):
+            wav(path, gain * sf.read(path)[0])
+        prepare(project / "data", "--train", "train", "--dev", "dev", cwd=project)
+        return run(*trainer, "--exp-dir", "new", "--num-epochs", 1, cwd=project, code=code).err
+
+    (project / "train/wav.scp").write_text("".join(f"{path.stem} {path}\n" for path in project.glob("train/*.wav")))
+    run_on(gain=1, code=0)
+    run_on(gain=1, code=0)
+    assert "has finished training on other audio" in run_on(gain=0.5, code=1)
+
+
+def test_fewer_epochs_than_an_icefall_recipe_has_trained(project):
+    run("icefall-train", TOY, "--exp-dir", "new", "--num-epochs", 2, cwd=project)
+    done = run("icefall-train", TOY, "--exp-dir", "new", "--num-epochs", 1, cwd=project, code=1)
+    assert "--stage 2 --epoch 1" in done.err
 
 
 def test_fewer_epochs_than_were_trained(project):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from recipe_guard.common.console import plural
 from recipe_guard.common.faults import Verdict, rejected
+from recipe_guard.common.history import HISTORY_FILE
 from recipe_guard.data.audio.locations import AudioSource, audio_file, locate
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import printable
@@ -27,7 +28,7 @@ mentions_audio = re.compile(rf"\.({'|'.join(suffix[1:] for suffix in AUDIO_SUFFI
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Through links, and without hidden files or what preparation wrote."""
+    """Through links, and without hidden files or what preparation and training wrote."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -40,9 +41,13 @@ def files_under(folder: Path) -> list[Path]:
             inner.clear()
             continue
         visited.add(real)
-        inner[:] = sorted(one for one in inner if one[0] != "." and not DataDir(parent / one).state.is_dir())
+        inner[:] = sorted(one for one in inner if one[0] != "." and not _is_ours(parent / one))
         files += [parent / one for one in sorted(names) if one[0] != "."]
     return files
+
+
+def _is_ours(folder: Path) -> bool:
+    return DataDir(folder).state.is_dir() or (folder / HISTORY_FILE).is_file()
 
 
 def is_audio(path: Path) -> bool:
@@ -101,6 +106,11 @@ class AudioByStem:
 
     def beside(self, stem: str, folder: Path) -> Path | None:
         return self._folders.get(composed(stem), {}).get(folder)
+
+    def only(self, stem: str) -> Path | None:
+        """If no other folder has a file of that name."""
+        found = list(self._folders.get(composed(stem), {}).values())
+        return found[0] if len(found) == 1 else None
 
     def claim(self, name: str, folder: Path) -> Path | Verdict:
         """The file in `folder`, or else the only one of that name anywhere."""

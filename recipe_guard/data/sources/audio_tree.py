@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -42,6 +42,11 @@ class AudioTree:
                 self._paired[audio].append(path)
             elif not _DOCUMENT.match(path.name):
                 self._lone.append(path)
+        if not self._paired:  # the transcripts may have a tree of their own, as in VCTK
+            uses = Counter(path.stem for path in self._lone)
+            found = {path: self._audio.only(path.stem) for path in self._lone if uses[path.stem] == 1}
+            self._paired |= {audio: [path] for path, audio in found.items() if audio}
+            self._lone = [path for path in self._lone if not found.get(path)]
 
     @property
     def has_transcripts(self) -> bool:
@@ -118,10 +123,11 @@ def _set_transcript(utterance: Utterance, lines: list[str]) -> None:
     set_text(utterance, " ".join(lines))
 
 
-def _rank(path: Path) -> int:
-    return _SUFFIXES.index(path.suffix.lower())
+def _rank(path: Path) -> tuple[int, bool]:
+    """LibriTTS has the words as they are spoken in take1.normalized.txt, beside take1.original.txt."""
+    return _SUFFIXES.index(path.suffix.lower()), path.stem.endswith(".original")
 
 
-def _preference(path: Path) -> tuple[int, int]:
+def _preference(path: Path) -> tuple[tuple[int, bool], int]:
     """talk.srt comes before talk.en.srt."""
     return _rank(path), len(path.name)

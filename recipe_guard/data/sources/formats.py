@@ -66,7 +66,7 @@ def _read_folder(folder: Path, options: ImportOptions, unpack_to: Path | None) -
         if (folder / name).is_file():
             return _read_file(folder / name, options, unpack_to)
     if any(folder.glob("[!.]*.parquet")):
-        return read_parquet(folder, _base(folder, options), unpack_to)
+        return _once_each(read_parquet(folder, _base(folder, options), unpack_to))
     if len(supervisions := list(folder.glob("*supervisions*.json*"))) == 1:
         return _read_file(supervisions[0], options, unpack_to)
 
@@ -89,7 +89,7 @@ def _read_file(path: Path, options: ImportOptions, unpack_to: Path | None) -> li
     suffix, base = path.suffix.lower(), _base(path.parent, options)
     roots = search_roots(path.parent, options.audio_root)
     if suffix == ".parquet":
-        return read_parquet(path, base, unpack_to)
+        return _once_each(read_parquet(path, base, unpack_to))
     head = _head(path)
     if _CUTS.search(head):
         return read_cuts_source(path, roots, options.max_overrun, options.audio.allow_pipes)

@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 
-_START_FIELDS = ("start", "start_time", "begin", "begin_time", "offset")
-_END_FIELDS = ("end", "end_time", "stop", "duration")
+START_FIELDS = ("start", "start_time", "begin", "begin_time", "offset")
+END_FIELDS = ("end", "end_time", "stop", "duration")
 
 
 class FieldNames(NamedTuple):
@@ -88,23 +88,25 @@ def table_utterances(path: Path, names: FieldNames, roots: Sequence[Path]) -> li
             f"{path} is read as one split, though its column split has {printable(some(sorted(splits)))}. "
             "To keep them apart, write a table for each."
         )
-    present = {name for record in records for name in record.fields}
-    start, end = (next((name for name in kind if name in present), None) for kind in (_START_FIELDS, _END_FIELDS))
-    if start and end:
-        _follow_times(path, list(zip(records, utterances, strict=True)), start, end)
+    follow_times(path, [(record.fields, one) for record, one in zip(records, utterances, strict=True)])
     return utterances
 
 
-def _follow_times(path: Path, rows: Sequence[tuple[Record, Utterance]], start: str, end: str) -> None:
+def follow_times(path: Path, rows: Sequence[tuple[Json, Utterance]], holds_clips: bool = False) -> None:
     """Datasets of clips often note where each was cut from, so times count only if some file has several."""
-    if len({(one.id, str(record.fields.get(start))) for record, one in rows}) == len({one.id for _, one in rows}):
-        log.warning(
-            f"{path}: the columns {start} and {end} are not used, because each file has one row and is taken whole. "
-            "If they mark a part of it, write a NeMo manifest with offset and duration."
-        )
+    present = {name for fields, _ in rows for name in fields}
+    start, end = (next((name for name in kind if name in present), None) for kind in (START_FIELDS, END_FIELDS))
+    if not start or not end:
         return
-    for record, utterance in rows:
-        first, last = (read_seconds(utterance, record.fields.get(name), name) for name in (start, end))
+    if len({(one.id, str(fields.get(start))) for fields, one in rows}) == len({one.id for _, one in rows}):
+        if not holds_clips:
+            log.warning(
+                f"{path}: the columns {start} and {end} are not used, because each file has one row and is taken "
+                "whole. If they mark a part of it, write a NeMo manifest with offset and duration."
+            )
+        return
+    for fields, utterance in rows:
+        first, last = (read_seconds(utterance, fields.get(name), name) for name in (start, end))
         set_span(utterance, first, round(first + last, 8) if end == "duration" else last)
         utterance.id += span_suffix(utterance.start, utterance.end)
 

@@ -15,12 +15,21 @@ from recipe_guard.data.audio.locations import AudioSource, audio_file
 from recipe_guard.data.ledger import printable
 from recipe_guard.data.sources.audio_files import as_id, named_audio, stem_of
 from recipe_guard.data.sources.hugging_face import FIELDS, with_unlisted_audio
-from recipe_guard.data.sources.listings import FieldNames, in_use, row_id, set_labels
+from recipe_guard.data.sources.listings import (
+    END_FIELDS,
+    START_FIELDS,
+    FieldNames,
+    follow_times,
+    in_use,
+    row_id,
+    set_labels,
+)
 from recipe_guard.data.sources.utterance import Utterance
 
 log = logging.getLogger(__name__)
 
 _SHARD_NAME = re.compile(r"(?P<split>.+)-[0-9]+-of-(?P<count>[0-9]+)(-[0-9a-f]+)?\.parquet")
+_TIME_FIELDS = (*START_FIELDS, *END_FIELDS)
 _ROWS_AT_A_TIME = 8
 _READ_BYTES = 1 << 20
 _SUFFIXES = {b"RIFF": ".wav", b"fLaC": ".flac"}  # such a file may be used as it is, and then needs its suffix
@@ -29,15 +38,18 @@ _SUFFIXES = {b"RIFF": ".wav", b"fLaC": ".flac"}  # such a file may be used as it
 def read_parquet(source: Path, folder: Path, unpack_to: Path | None) -> list[Utterance]:
     """Audio inside the shards is written to `unpack_to`. The path of any other starts from `folder`."""
     shards = _shards_of(source)
-    utterances = []
+    utterances, times, is_embedded = [], [], False
     for shard in progress(shards, "Reading shards", len(shards)):
         for number, (row, names) in enumerate(_rows(shard), start=1):
             utterances.append(_utterance(f"{printable(str(shard))}:{number}", row, names, folder, unpack_to))
+            times.append({name: row[name] for name in _TIME_FIELDS if name in row})
+            is_embedded |= bool(_content_and_path([row[name] for name in names.audio])[0])
     # The path beside embedded audio is only a note, and some datasets have the same one in every row.
-    uses = Counter(utterance.id for utterance in utterances)
+    uses = Counter(name for name, _ in {(utterance.id, utterance.audio) for utterance in utterances})
     for utterance in utterances:
         if uses[utterance.id] > 1:
             utterance.id = utterance.recording_id = row_id(utterance.source)
+    follow_times(source, list(zip(times, utterances, strict=True)), holds_clips=is_embedded)
     return with_unlisted_audio(utterances, source)
 
 
@@ -80,6 +92,7 @@ def _rows(shard: Path) -> Iterator[tuple[Json, FieldNames]]:
         with shard.open("rb") as raw, pq.ParquetFile(raw, pre_buffer=False, buffer_size=_READ_BYTES) as file:
             names = in_use(FIELDS, file.schema_arrow.names, shard)
             columns = [name for kind in names for name in kind]
+            columns += [name for name in _TIME_FIELDS if name in file.schema_arrow.names]
             for batch in file.iter_batches(_ROWS_AT_A_TIME, columns=columns, use_threads=False):
                 yield from ((row, names) for row in batch.to_pylist())
     except (pa.ArrowException, OSError, UnicodeError) as error:

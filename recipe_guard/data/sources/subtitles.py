@@ -61,7 +61,10 @@ def _scrolls(texts: list[list[str]]) -> bool:
 def _cues(path: Path) -> list[tuple[int, list[str]]]:
     """From each timing line to the next. Given a whole file, the parser drops a bad cue, and tells no line."""
     cues: list[tuple[int, list[str]]] = []
-    for number, line in read_lines(path):
+    lines = list(read_lines(path))
+    if not any(line for _, line in lines[1::2]):  # a second conversion of line endings has doubled each
+        lines = lines[::2]
+    for number, line in lines:
         if _TIMING_LINE.match(line):
             if cues and cues[-1][1][-1].strip().isdigit():  # the number of this cue
                 cues[-1][1].pop()

@@ -13,6 +13,7 @@ from recipe_guard.common.faults import Verdict, rejected
 from recipe_guard.common.features import FEATURE_SETTINGS, FRAME_SECONDS, num_frames
 from recipe_guard.common.files import Json, numbered_lines, read_jsonl, write_jsonl
 from recipe_guard.common.speeds import PERTURBED_SPEEDS, speed_suffix, unperturbed
+from recipe_guard.data.cut_table import AUDIO_HASH
 from recipe_guard.data.foreign_cuts import command_channels, files_behind, has_our_features, is_in_a_shard, parts
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.sources.shar import Origin, is_as_in_its_shard
@@ -172,7 +173,8 @@ def _with_features(job: FbankJob, cut: Json, result: Json) -> Json:
         "recording_id": name,
         "channels": channel,
     }
-    supervisions = [supervision | span | {"start": 0.0, "recording_id": name}]
+    custom = (supervision.get("custom") or {}) | {AUDIO_HASH: result["sound"]}
+    supervisions = [supervision | span | {"start": 0.0, "recording_id": name, "custom": custom}]
     audio = {"recording": cut["recording"]} if keeps_audio else {}
     return span | {"supervisions": supervisions, "features": features} | audio | {"type": "MonoCut"}
 

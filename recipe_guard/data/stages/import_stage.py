@@ -119,6 +119,11 @@ def _read(source: Path, split: str, options: ImportOptions, data: DataDir) -> li
         if not utterance.text and split in FILTERED_SPLITS and not options.allow_empty_text:
             detail = "has an empty transcript. Write one, or pass --allow-empty-text true."
             utterance.judge(rejected("empty_transcript", detail))
+    if split not in FILTERED_SPLITS and (empty := [u.id for u in utterances if not u.text and not u.is_rejected]):
+        log.warning(
+            f"{split} has {plural(len(empty), 'utterance')} with an empty transcript: {some(empty)}. "
+            "Any word that is recognised there counts as an error."
+        )
     # The order of a file's lines must not change the model.
     return sorted(utterances, key=lambda utterance: utterance.id)
 

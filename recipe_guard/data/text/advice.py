@@ -1,14 +1,14 @@
 """Warnings of what in the transcripts will cost accuracy, while it is still cheap to change."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import regex
 
 from recipe_guard.common.console import plural
 from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.text.normalize import INVISIBLE, SPELLING, TAG
+from recipe_guard.data.text.normalize import INVISIBLE, SPELLING
+from recipe_guard.data.text.scripts import TAG, case_of
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _PUNCTUATION = regex.compile(rf"(?:['-]|{SPELLING})(*SKIP)(*FAIL)|\p{{P}}", rege
 
 def advise(tables: Mapping[str, CutTable], supplied_pieces: Sequence[str] = ()) -> None:
     """`tables` is by split, and `supplied_pieces` are those of --bpe-model."""
-    cases = {split: _case_of(table.texts) for split, table in tables.items()}
+    cases = {split: case_of(table.texts) for split, table in tables.items()}
     if cases["train"] == "mixed":
         _warn(
             {"train": tables["train"]},
@@ -32,7 +32,7 @@ def advise(tables: Mapping[str, CutTable], supplied_pieces: Sequence[str] = ()) 
             "Each spelling is learnt apart, and a word in the wrong case is an error. "
             "--normalize-text upper or lower folds the case.",
         )
-    cases["--bpe-model"] = _case_of(supplied_pieces)
+    cases["--bpe-model"] = case_of(supplied_pieces)
     for name, case in cases.items():
         if case and cases["train"] and case != cases["train"]:
             log.warning(
@@ -77,15 +77,3 @@ def _example(table: CutTable, row: int, pattern: "regex.Pattern[str]") -> str:
     excerpt = text[max(start - _EXCERPT_MARGIN, 0) : end + _EXCERPT_MARGIN]
     shown = _INVISIBLE.sub(lambda found: f"<U+{ord(found[0]):04X}>", excerpt)
     return f'{table.ids[row]} ({table.source(row)}), "{shown}"'
-
-
-def _case_of(texts: Iterable[str | None]) -> str | None:
-    upper = lower = 0
-    for character, count in Counter(regex.sub(TAG, "", " ".join(filter(None, texts)))).items():
-        if character.isupper():
-            upper += count
-        elif character.islower():
-            lower += count
-    if upper + lower == 0:
-        return None
-    return "upper" if upper > 9 * lower else "lower" if lower > 100 * upper else "mixed"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import regex
 
-from recipe_guard.data.text.scripts import UNSPACED, UNSPACED_CHARACTER
+from recipe_guard.data.text.scripts import TAG, UNSPACED, UNSPACED_CHARACTER
 
 # NFKC is wanted for ligatures, widths and Arabic's presentation forms. These it would misspell or split.
 _NOT_TO_FOLD = (
@@ -29,7 +29,6 @@ _STRAY_JOINER = regex.compile(
 _APOSTROPHE = regex.compile(rf"['\u2018\u2019\u00b4`\u055a](?<=[{_LETTER}\d].)(?={_LETTER})", regex.V1)
 _HEBREW_QUOTE = regex.compile(r'"(?<=\p{Hebrew}")(?=[\u05d0-\u05ea])')
 
-TAG = r"\[[\w-]+\]|<[\w/-]+>"  # such as [noise] and <UNK>
 # Punctuation that is part of a word.
 SPELLING = "|".join(
     [

@@ -1,5 +1,6 @@
-"""Scripts that put no spaces between words, and the units in which their text is counted."""
+"""How a text is written: in which case, whether with spaces between words, and so in which units it is counted."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 import regex
@@ -8,6 +9,7 @@ import regex
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Bopomofo}\p{Yi}\p{Tibetan}\p{Javanese}\p{Balinese}\p{lb=SA}\p{lb=CJ}"
 # Below this share of a text's units, such characters are stray names in another language.
 NOTABLE_SHARE = 0.05
+TAG = r"\[[\w-]+\]|<[\w/-]+>"  # such as [noise] and <UNK>
 
 UNSPACED_CHARACTER = regex.compile(f"[{UNSPACED}]")
 _STANDS_ALONE = rf"{UNSPACED}[\p{{P}}&&[\p{{ea=W}}\p{{ea=F}}]]"  # with their full-width punctuation
@@ -28,3 +30,15 @@ def unspaced_share(texts: Iterable[str]) -> float:
         unspaced += count
         total += len(split_units(text) if count else text.split())
     return unspaced / max(total, 1)
+
+
+def case_of(texts: Iterable[str | None]) -> str | None:
+    upper = lower = 0
+    for character, count in Counter(regex.sub(TAG, "", " ".join(filter(None, texts)))).items():
+        if character.isupper():
+            upper += count
+        elif character.islower():
+            lower += count
+    if upper + lower == 0:
+        return None
+    return "upper" if upper > 9 * lower else "lower" if lower > 100 * upper else "mixed"

@@ -1,9 +1,11 @@
-"""Shuffling a manifest that is in the order of its ids. icefall's samplers shuffle only a buffer of cuts."""
+"""Shuffling a manifest that is in some order. icefall's samplers shuffle only a buffer of cuts."""
 
 import itertools
 import os
 import tempfile
 from array import array
+from bisect import bisect
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,16 +17,26 @@ from lhotse.cut.set import deserialize_cut
 from recipe_guard.common.files import numbered_lines
 
 SMALLEST_BUFFER = 2000  # cuts. lhotse shuffles a manifest that fits its buffer whole
-_SORTED_SHARE = 0.75  # of neighbours in order. A shuffled manifest has half
+_KEYS = ("id", "duration")
+_LARGEST_GAP = 0.1  # between two distributions. Random samples of that size pass it less than once in 10^8 times
 
 
 def needs_shuffling(path: Path) -> bool:
-    try:
-        ids = [orjson.loads(line)["id"] for _, line in itertools.islice(numbered_lines(path), SMALLEST_BUFFER + 1)]
-        in_order = sum(first <= second for first, second in itertools.pairwise(ids))
-    except (ValueError, KeyError, TypeError):  # reading it will name the line
+    """Whether its two ends differ in their ids or lengths, as when it is sorted, or one corpus follows another."""
+    lines = (line for _, line in numbered_lines(path))
+    first = list(itertools.islice(lines, SMALLEST_BUFFER))
+    if not (rest := deque(lines, maxlen=SMALLEST_BUFFER)):
         return False
-    return len(ids) > SMALLEST_BUFFER and in_order > _SORTED_SHARE * SMALLEST_BUFFER
+    try:
+        ends = [list(map(orjson.loads, end)) for end in (first, [*first, *rest][-SMALLEST_BUFFER:])]
+        return any(_gap(*(sorted(cut.get(key, 0) for cut in end) for end in ends)) > _LARGEST_GAP for key in _KEYS)
+    except (ValueError, AttributeError, TypeError):  # reading it will name the line
+        return False
+
+
+def _gap(first: list[Any], last: list[Any]) -> float:
+    """Kolmogorov and Smirnov's, of two sorted samples of one size."""
+    return max(abs(bisect(first, value) - bisect(last, value)) for value in first + last) / len(first)
 
 
 class ShuffledLines:

@@ -13,6 +13,7 @@ from lhotse.dataset.sampling.base import CutSampler
 from lhotse.lazy import LazyRepeater
 
 from recipe_guard.common.files import Json
+from recipe_guard.data.cut_table import AUDIO_HASH
 from recipe_guard.guards.provenance import Provenance
 from recipe_guard.plugin.script.loaders import holder_of
 from recipe_guard.plugin.script.manifests import Manifest
@@ -54,7 +55,9 @@ class SamplerDryRun:
         def count(cut: Any) -> bool:
             nonlocal last_id
             if is_counting and cut.id != last_id:  # a sampler may put back the cut that did not fit
-                self.offered.add(cut.id, cut.duration, " ".join(each.text or "" for each in cut.supervisions))
+                audio_hash = "".join(str((each.custom or {}).get(AUDIO_HASH, "")) for each in cut.supervisions)
+                text = " ".join(each.text or "" for each in cut.supervisions)
+                self.offered.add(cut.id, cut.duration, text, audio_hash)
                 self.seconds += cut.duration
             last_id = cut.id
             return True
