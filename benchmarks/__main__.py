@@ -2,7 +2,21 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import ctc, deploy, gpu, guards, intake, loss, manifests, report, scoring, shar, sources, suspects
+from benchmarks import (
+    ctc,
+    deploy,
+    gpu,
+    guards,
+    intake,
+    loss,
+    manifests,
+    report,
+    scoring,
+    searches,
+    shar,
+    sources,
+    suspects,
+)
 
 BENCHMARKS = {
     "intake": intake.beside_lhotse,
@@ -14,7 +28,10 @@ BENCHMARKS = {
     "guards": guards.overhead,
     "ranks": guards.lost_overlap,
     "ctc": ctc.large_vocabularies,
+    "searches": searches.beside_the_last_release,
     "scoring": scoring.long_and_many,
+    "compare": scoring.paired_bootstrap,
+    "false-alarms": scoring.false_alarms,
     "loss": loss.beside_k2,
     "gpu": gpu.zipformer,
     "shar": shar.streaming,

@@ -1,5 +1,6 @@
-"""Scoring an hour's transcript in one line, and a large test set, beside kaldialign alone."""
+"""Scoring and comparing, beside kaldialign alone: an hour's transcript in one line, and a large test set."""
 
+import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,3 +29,40 @@ def long_and_many(folder: Path) -> Iterator[str]:
             (folder / name).write_text("".join(f"u{n} {' '.join(text)}\n" for n, text in enumerate(texts)))
         files = folder / "ref", folder / "hyp"
         yield f"{lines:,} x {words:,} words: ours {command('score', *files)}; kaldialign {call(_kaldialign, *files)}"
+
+
+def _kaldialign_pair(ref: str, hyp_a: str, hyp_b: str) -> None:
+    import kaldialign
+
+    texts = ([line.split()[1:] for line in Path(path).read_text().splitlines()] for path in (ref, hyp_a, hyp_b))
+    print(f"{kaldialign.bootstrap_wer_ci(*texts, replications=10_000)['p_s2_improv_over_s1']:.1%}")
+
+
+def paired_bootstrap(folder: Path) -> Iterator[str]:
+    draw = random.Random(0)
+    refs = [draw.choices(range(5000), k=draw.randint(1, 40)) for _ in range(20_000)]
+    for name, rate in (("ref", 0), ("a", 0.1), ("b", 0.1)):
+        texts = ([draw.randrange(5000) if draw.random() < rate else word for word in ref] for ref in refs)
+        (folder / name).write_text("".join(f"u{n} {' '.join(map(str, text))}\n" for n, text in enumerate(texts)))
+    for name in "ab":
+        command("score", folder / "ref", folder / name, "--out-dir", folder / f"result-{name}")
+    ours = command("compare", folder / "result-a", folder / "result-b", "--json")
+    theirs = call(_kaldialign_pair, folder / "ref", folder / "a", folder / "b")
+    chance = json.loads(ours.output)["chance_b_better"]
+    yield f"{len(refs):,} utterances: ours {ours}, chance {chance:.1%}; kaldialign {theirs}, chance {theirs.output}"
+
+
+def false_alarms(_: Path) -> Iterator[str]:
+    """Two systems with the same error rate on each utterance. Utterances differ in length and difficulty."""
+    import numpy as np
+
+    from recipe_guard.scoring.bootstrap import Change, Difference
+
+    draw, trials = np.random.default_rng(1), 1000
+    for utterances, rate in [(12, 0.2), (77, 0.02), (130, 0.07), (500, 0.1)]:
+        different = 0
+        for _trial in range(trials):
+            words, rates = draw.integers(1, 13, utterances), np.minimum(draw.gamma(0.7, rate / 0.7, utterances), 1)
+            rows = zip(*draw.binomial(words, rates, (2, utterances)).tolist(), words.tolist(), strict=True)
+            different += Difference.of([Change(*row) for row in rows]).verdict != "unclear"
+        yield f"{utterances} utterances at a WER of {rate:.0%}: called different in {different} of {trials:,} trials"

@@ -7,7 +7,7 @@ import click
 
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.options import COUNT, EXISTING_FILE, FOLDER, Folders, check_options, takes
-from recipe_guard.decode.options import METHODS, Averaging, SearchOptions
+from recipe_guard.decode.options import METHODS, Averaging, GuidanceOptions, SearchOptions
 from recipe_guard.scoring.options import CoverageOptions
 
 splits_option = click.option(
@@ -17,7 +17,7 @@ methods_option = click.option(
     "--decoding-method",
     type=click.Choice([*METHODS, "all"]),
     multiple=True,
-    help="May be repeated. [default: the greedy search of each head]",
+    help="May be repeated. [default: the greedy search of each head, and with --lm or --hotwords its beam search too]",
 )
 workers_option = click.option(
     "--world-size", type=COUNT, default=1, help="Worker processes, spread over the GPUs. torchrun sets its own."
@@ -28,20 +28,34 @@ workers_option = click.option(
 @takes(Folders)
 @takes(Averaging)
 @takes(SearchOptions)
+@takes(GuidanceOptions)
 @methods_option
 @splits_option
 @click.option("--bpe-model", type=EXISTING_FILE, help="Must be the model's. [default: DATA/lang_bpe/bpe.model]")
 @workers_option
 @takes(CoverageOptions, "allow_missing")
 @check_options
-def decode(folders: Folders, averaging: Averaging, search: SearchOptions, check_options: bool, **rest: Any) -> None:
+def decode(
+    folders: Folders,
+    averaging: Averaging,
+    search: SearchOptions,
+    guiding: GuidanceOptions,
+    bpe_model: Path | None,
+    check_options: bool,
+    **rest: Any,
+) -> None:
     """Decode and score the test sets. The same command resumes an interrupted run."""
+    guiding.check_methods(rest["decoding_method"])
     if not check_options:
         from recipe_guard.data.layout import DataDir
         from recipe_guard.decode.test_sets import decode_test_sets
+        from recipe_guard.decode.trained_conformer import TrainedConformer
 
-        with DataDir(folders.data_dir).in_use():
-            decode_test_sets(folders, averaging, search, **rest)
+        def load_model() -> TrainedConformer:
+            return TrainedConformer.load(folders.exp_dir, averaging, bpe_model or data.prepared(data.bpe_model))
+
+        with (data := DataDir(folders.data_dir)).in_use():
+            decode_test_sets(load_model, folders, search, guiding, **rest)
 
 
 @click.command(short_help="The WER or CER of two Kaldi text files.")

@@ -6,7 +6,7 @@ import click
 
 from recipe_guard.common.options import EXISTING, FOLDER, Folders, takes
 from recipe_guard.data.options import ImportOptions
-from recipe_guard.decode.options import METHODS, Averaging, SearchOptions
+from recipe_guard.decode.options import METHODS, Averaging, GuidanceOptions, SearchOptions
 from recipe_guard.deploy.options import ModelSources, SegmentOptions
 
 
@@ -15,12 +15,19 @@ from recipe_guard.deploy.options import ModelSources, SegmentOptions
 @takes(Folders, "exp_dir")
 @click.option("--format", "output_format", type=click.Choice(["text", "json", "srt", "ctm"]), default="text")
 @click.option("--out-dir", type=FOLDER, help="Write a file for each recording here. [default: print]")
-@click.option("--decoding-method", "method", type=click.Choice(list(METHODS)), help="[default: a greedy search]")
+@click.option(
+    "--decoding-method",
+    "method",
+    type=click.Choice(list(METHODS)),
+    help="[default: a greedy search; with --lm or --hotwords, a beam search]",
+)
 @takes(SearchOptions)
+@takes(GuidanceOptions)
 @takes(Averaging)
 @takes(ModelSources)
 def transcribe(
     search: SearchOptions,
+    guiding: GuidanceOptions,
     averaging: Averaging,
     sources: ModelSources,
     audio: tuple[Path, ...],
@@ -31,13 +38,14 @@ def transcribe(
 ) -> None:
     """Transcribe audio files and folders. As text, a line has the file's name and, after a tab, its words."""
     from recipe_guard.decode.decoder import Decoder
+    from recipe_guard.decode.guidance import Guidance
     from recipe_guard.deploy.loading import load_model
     from recipe_guard.deploy.transcribe_files import TranscriptionJob
     from recipe_guard.deploy.transcriber import Transcriber
 
     job, model = TranscriptionJob(audio, output_format, out_dir), load_model(exp_dir, averaging, sources)
     model.move_to_device()
-    job.run(Transcriber(Decoder(model, search), method))
+    job.run(Transcriber(Decoder(model, search, Guidance.load(guiding, model.tokenizer, exp_dir)), method))
 
 
 @click.command(short_help="Cut long recordings with plain transcripts into short utterances.")

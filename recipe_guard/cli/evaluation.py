@@ -13,7 +13,7 @@ from recipe_guard.cli.preparation import Jobs
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.options import EXISTING, EXISTING_FOLDER, Folders, takes
 from recipe_guard.data.options import ImportForModelOptions
-from recipe_guard.decode.options import Averaging, SearchOptions
+from recipe_guard.decode.options import Averaging, GuidanceOptions, SearchOptions
 from recipe_guard.deploy.options import ModelSources
 from recipe_guard.scoring.options import CoverageOptions
 
@@ -23,10 +23,12 @@ log = logging.getLogger(__name__)
 @click.command(short_help="Score a trained model on new test sets.")
 @click.option("--test", type=EXISTING, multiple=True, required=True, help="In any of the known forms. More may follow.")
 @click.argument("more", type=EXISTING, nargs=-1, metavar="[SRC]...")
+@click.option("--dev", type=EXISTING, help="A set to tune the weights of --lm on. [default: the prepared dev set]")
 @takes(Folders)
 @takes(Averaging)
 @takes(ModelSources)
 @takes(SearchOptions)
+@takes(GuidanceOptions)
 @methods_option
 @takes(ImportForModelOptions)
 @takes(Jobs, "nj")
@@ -37,6 +39,7 @@ def evaluate(
     averaging: Averaging,
     sources: ModelSources,
     search: SearchOptions,
+    guiding: GuidanceOptions,
     reading: ImportForModelOptions,
     test: tuple[Path, ...],
     more: tuple[Path, ...],
@@ -45,7 +48,7 @@ def evaluate(
     """Import, decode and score new test sets, into EXP/decode/NAME/. The prepared data is left as it is."""
     from recipe_guard.deploy import evaluation
 
-    evaluation.evaluate(folders, averaging, sources, search, reading, test + more, **rest)
+    evaluation.evaluate(folders, averaging, sources, search, guiding, reading, test + more, **rest)
 
 
 @click.command(short_help="Whether one result is better than another.")

@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from recipe_guard.common.options import (
     flag,
     takes,
 )
-from recipe_guard.decode.options import Averaging, SearchOptions
+from recipe_guard.decode.options import GUIDED_METHODS, Averaging, GuidanceOptions, SearchOptions
 from recipe_guard.guards.options import RunOptions
 from recipe_guard.models.options import Finetuning
 from recipe_guard.plugin.options import ExecOptions, PluginOptions
@@ -84,17 +85,40 @@ def icefall_train(
 @flag("epoch", automatic(click.IntRange(0), "N", "auto is the last. Some recipes count from 0."))
 @takes(Averaging, "avg")
 @takes(SearchOptions, "beam_size", "backend", "max_duration")
+@takes(GuidanceOptions)
 @takes(CoverageOptions)
 @check_options
-def icefall_decode(folders: Folders, coverage: CoverageOptions, recipe: Path, check_options: bool, **its: Any) -> None:
-    """Decode and score with an icefall recipe. The model's flags come from its checkpoint; FLAGS go after --."""
+def icefall_decode(
+    folders: Folders, guiding: GuidanceOptions, coverage: CoverageOptions, recipe: Path, check_options: bool, **its: Any
+) -> None:
+    """Decode and score with an icefall recipe. The model's flags come from its checkpoint; FLAGS go after --.
+
+    With --lm or --hotwords, modified_beam_search and ctc-decoding are recipe-guard's own searches.
+    """
     from recipe_guard.plugin.recipe import Recipe
 
-    methods, splits, flags, backend = map(its.pop, ("methods", "splits", "flags", "backend"))
+    asked, splits, flags, backend = map(its.pop, ("methods", "splits", "flags", "backend"))
+    guiding.check_methods(asked)
+    guided = [method for method in asked if guiding.is_wanted and method in GUIDED_METHODS]
+    methods, runs_scripts = [method for method in asked if method not in guided], not asked or len(guided) < len(asked)
+    if guiding.is_wanted and flags:
+        raise click.UsageError("FLAGS after -- go to the recipe's own searches, which cannot use --lm or --hotwords.")
+    Recipe(recipe, folders).scripts_for(methods)
     if check_options:
-        Recipe(recipe, folders).scripts_for(methods)
         return
-    commands = Recipe(recipe, folders).decodings(splits, methods, its, flags)
+    commands = list(Recipe(recipe, folders).decodings(splits, methods, its, flags)) if runs_scripts else []
+    if guiding.is_wanted:
+        from recipe_guard.data.layout import DataDir
+        from recipe_guard.decode.test_sets import decode_test_sets
+        from recipe_guard.plugin.trained.icefall_model import IcefallModel
+
+        with (data := DataDir(folders.data_dir)).in_use():
+            averaging, bpe_model = Averaging(its["epoch"], its["avg"]), data.prepared(data.bpe_model)
+            load_model = partial(IcefallModel.load, folders.exp_dir, averaging, bpe_model, recipe)
+            search = SearchOptions(its["beam_size"], backend=backend, max_duration=its["max_duration"])
+            decode_test_sets(
+                load_model, folders, search, guiding, guided, splits, 1, coverage.allow_missing, only_guided=True
+            )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that `run` ends its child
     ours = [f"--backend={backend}", *as_flags(coverage)]
     codes = [subprocess.run(_exec_command([*ours, *each])).returncode for each in commands]

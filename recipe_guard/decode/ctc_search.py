@@ -1,12 +1,27 @@
-"""From a CTC head's label at each frame to tokens."""
+"""From a CTC head's label at each frame to tokens, and the head as the beam search sees it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from recipe_guard.common.feasibility import BLANK_ID
+from recipe_guard.decode.arrays import Array, as_array
 from recipe_guard.decode.token_path import TokenPath
+
+
+class CtcScorer:
+    """A context is the last frame's label. That is the standard topology, with no arcs to store for any vocabulary."""
+
+    def __init__(self, log_probs: Callable[[Tensor], Tensor]) -> None:
+        self._log_probs = log_probs
+
+    def log_probs(self, frames: Array, contexts: Array) -> Array:
+        return as_array(self._log_probs(torch.as_tensor(frames)))
+
+    def advance(self, contexts: Array, labels: Array) -> tuple[Array, Array]:
+        return labels, (labels != BLANK_ID) & (labels != contexts)
 
 
 def log_probs_of(labels: Sequence[int], log_probs: Tensor) -> list[float]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -10,12 +10,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from recipe_guard.common.errors import RecipeError, UsageError
-from recipe_guard.decode.ctc_search import collapse_to_path, log_probs_of
+from recipe_guard.common.files import digest
+from recipe_guard.decode.automaton import Fusion
+from recipe_guard.decode.beam_search import beam_search
+from recipe_guard.decode.ctc_search import CtcScorer, collapse_to_path, log_probs_of
 from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, Topology, choose_topology
-from recipe_guard.decode.options import DEFAULT_METHODS, METHODS, SearchOptions
+from recipe_guard.decode.guidance import Guidance
+from recipe_guard.decode.options import DEFAULT_METHODS, GUIDED_METHODS, METHODS, SearchOptions
 from recipe_guard.decode.token_path import TokenPath
 from recipe_guard.decode.trained_model import TrainedModel
-from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
+from recipe_guard.decode.transducer_search import TransducerSearch
 from recipe_guard.losses.backend import import_k2
 
 log = logging.getLogger(__name__)
@@ -31,35 +35,59 @@ class Hypothesis:
 
 
 class Decoder:
-    def __init__(self, model: TrainedModel, options: SearchOptions) -> None:
+    def __init__(self, model: TrainedModel, options: SearchOptions, guidance: Guidance | None = None) -> None:
         self.model, self.options, self.tokenizer = model, options, model.tokenizer
+        self.guidance = guidance or Guidance()
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights, and of the options that can change a result."""
+        versions = [(path.name, path.stat().st_mtime_ns) for path in self.model.checkpoints]
+        return digest(versions, replace(self.options, max_duration=None), self.guidance.options.max_active_states)
+
+    def guidance_of(self, method: str) -> Guidance:
+        return self.guidance if method in GUIDED_METHODS else Guidance()
 
     def methods(self, requested: Sequence[str]) -> list[str]:
-        """The searches to run: those asked for, or `all`, or by default the greedy one of each head."""
-        heads = self.model.heads
+        """Those asked for, or `all`. By default each head's greedy search, and its beam search if that is guided."""
+        heads, is_guided = self.model.heads, self.guidance.options.is_wanted
+        self.guidance.options.check_methods(requested)
         if not requested or "all" in requested:
-            chosen = [method for method in (METHODS if requested else DEFAULT_METHODS) if METHODS[method] in heads]
+            offered = METHODS if requested or is_guided else DEFAULT_METHODS
+            chosen = [method for method in offered if METHODS[method] in heads]
         else:
             chosen = list(dict.fromkeys(requested))
         for method in chosen:
             if METHODS[method] not in heads:
                 raise UsageError(f"{method} needs a {METHODS[method]} head, and this model has only {heads[0]}.")
-        if "ctc-decoding" in chosen:
+        if "ctc-decoding" in chosen and not is_guided:
             library = "k2" if import_k2(self.options.backend) else "kaldi-decoder"
             log.info(f"CTC topology, in {library}: {choose_topology(self.options.ctc_topo, len(self.tokenizer))[1]}.")
         return chosen
 
-    @torch.no_grad()
     def recognize(self, features: Sequence[Tensor], method: str) -> list[Hypothesis]:
+        return self.search(self.encode(features), method, self.guidance_of(method).fusions(method, self.model.device))
+
+    def encode(self, features: Sequence[Tensor]) -> list[Tensor]:
         encoded = self.model.encode(features, self.options.batch_seconds)
         if not all(frames.isfinite().all() for frames in encoded):
             raise RecipeError("its features, or the encoder's output for them, are not finite")
-        if METHODS[method] == "ctc":
+        return encoded
+
+    @torch.no_grad()
+    def search(self, encoded: list[Tensor], method: str, fusions: Sequence[Fusion]) -> list[Hypothesis]:
+        if METHODS[method] == "ctc" and not fusions:
             return [self._search_ctc(frames, method) for frames in encoded]
-        batch = (self.model.transducer, pad_sequence(encoded, True), torch.tensor([len(x) for x in encoded]))
-        is_greedy = method == "greedy_search"
-        found = greedy_search(*batch) if is_greedy else modified_beam_search(*batch, self.options.beam_size)
-        return [Hypothesis(self.tokenizer.decode(path.tokens), path) for path in found]
+        batch = (pad_sequence(encoded, True), [len(x) for x in encoded])
+        if method == "greedy_search":
+            paths = self._transducer.greedy(*batch)
+        elif method == "modified_beam_search":
+            paths = self._transducer.beam(*batch, self.options.beam_size, fusions)
+        else:
+            scorer, beam_size = CtcScorer(self.model.ctc_log_probs), self.guidance.options.max_active_states
+            found = beam_search(scorer, *batch, beam_size, fusions)
+            paths = [collapse_to_path(labels.tolist(), log_probs.tolist()) for labels, log_probs in found]
+        return [Hypothesis(self.tokenizer.decode(path.tokens), path) for path in paths]
 
     def _search_ctc(self, encoded: Tensor, method: str) -> Hypothesis:
         # A topology allows every sequence of labels, so the best path of the whole is those of its parts.
@@ -74,6 +102,10 @@ class Decoder:
             scores += log_probs_of(part, log_probs)
         path = collapse_to_path(labels, scores)
         return Hypothesis(self.tokenizer.decode(path.tokens), path, retries)
+
+    @cached_property
+    def _transducer(self) -> TransducerSearch:
+        return TransducerSearch(self.model.transducer, len(self.tokenizer), self.model.device)
 
     @cached_property
     def _topology(self) -> Topology:

@@ -1,10 +1,23 @@
 """What a user can ask of a search. Imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import click
 
-from recipe_guard.common.options import COUNT, POSITIVE, automatic, backend_option, option
+from recipe_guard.common.errors import UsageError
+from recipe_guard.common.options import (
+    COUNT,
+    EXISTING_FILE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    Number,
+    automatic,
+    backend_option,
+    option,
+)
 
 # Each search, under icefall's name, with the head that it needs.
 METHODS = {
@@ -14,11 +27,13 @@ METHODS = {
     "ctc-decoding": "ctc",
 }
 DEFAULT_METHODS = ("greedy_search", "ctc-greedy-search")
+GUIDED_METHODS = ("modified_beam_search", "ctc-decoding")  # those that can use a language model and hotwords
+TRAINING_TEXT = "train"
 
 
 @dataclass(frozen=True)
 class SearchOptions:
-    beam_size: int = option(4, COUNT, "For the beam searches.")
+    beam_size: int = option(4, COUNT, "For modified_beam_search.")
     ctc_topo: str = option(
         "auto", click.Choice(["auto", "standard", "modified"]), "For ctc-decoding. auto is modified above 500 tokens."
     )
@@ -28,6 +43,42 @@ class SearchOptions:
     @property
     def batch_seconds(self) -> float:
         return self.max_duration or 100.0
+
+
+def _existing_lm(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+    return value if value in (None, TRAINING_TEXT) else EXISTING_FILE.convert(value, parameter, context)
+
+
+@dataclass(frozen=True)
+class GuidanceOptions:
+    lm: str | Path | None = option(
+        None,
+        str,
+        "Decode with an n-gram model: of the training transcripts, of a text file, or in an ARPA file.",
+        metavar="train|TEXT|ARPA",
+        callback=_existing_lm,
+    )
+    lm_order: int = option(3, click.IntRange(1, 9), "Of a model that is estimated from text.")
+    ngram_lm_scale: float | None = automatic(NOT_NEGATIVE, "X", "The language model's weight. auto is tuned on dev.")
+    word_bonus: float | None = automatic(Number(-100, 100), "X", "For each word, with --lm. auto is tuned on dev.")
+    hotwords: Path | tuple[str, ...] | None = option(None, EXISTING_FILE, "Words and phrases to favour, one to a line.")
+    context_score: float = option(1.5, Number(-100, 100), "For each token of a hotword that has no score of its own.")
+    max_active_states: int = option(16, click.IntRange(1, 1000), "The beam of ctc-decoding with --lm or --hotwords.")
+
+    def __post_init__(self) -> None:
+        if not self.lm and (self.ngram_lm_scale, self.word_bonus) != (None, None):
+            raise UsageError("--ngram-lm-scale and --word-bonus need --lm.")
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.lm or self.hotwords)
+
+    def check_methods(self, methods: Sequence[str]) -> None:
+        if self.is_wanted and methods and {"all", *GUIDED_METHODS}.isdisjoint(methods):
+            raise UsageError(
+                f"{methods[0]} cannot use {'--lm' if self.lm else '--hotwords'}. "
+                f"Leave --decoding-method out, or name {' or '.join(GUIDED_METHODS)}."
+            )
 
 
 @dataclass(frozen=True)

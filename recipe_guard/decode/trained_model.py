@@ -36,7 +36,9 @@ class TransducerHead(Protocol):
     def decoder_projection(self, decoded: Tensor, /) -> Tensor: ...
 
     def joiner(self, projected_encoder: Tensor, projected_decoder: Tensor, /) -> Tensor:
-        """Logits."""
+        """Logits: `output` of the tanh of their sum."""
+
+    def output(self, hidden: Tensor, /) -> Tensor: ...
 
 
 @dataclass

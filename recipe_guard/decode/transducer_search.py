@@ -1,83 +1,92 @@
 """Batched searches for the stateless transducer. As in icefall, a frame emits at most one token."""
 
+import itertools
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from recipe_guard.common.feasibility import BLANK_ID
+from recipe_guard.decode.arrays import Array, as_array, library_of, to_host
+from recipe_guard.decode.automaton import Fusion
+from recipe_guard.decode.beam_search import beam_search
+from recipe_guard.decode.predictor import Predictor
 from recipe_guard.decode.token_path import TokenPath
 from recipe_guard.decode.trained_model import TransducerHead
 
-
-def greedy_search(head: TransducerHead, encoded: Tensor, lengths: Tensor) -> list[TokenPath]:
-    frames, lengths = head.encoder_projection(encoded), lengths.to(encoded.device)
-    contexts = lengths.new_full((len(frames), head.context_size), BLANK_ID)
-    emitted, scores = [], []
-    for t in range(frames.size(1)):
-        score, best = _log_probs(head, frames[:, t], contexts).max(1)
-        best = best.masked_fill(t >= lengths, BLANK_ID)
-        moved_on = torch.cat([contexts[:, 1:], best.unsqueeze(1)], 1)
-        contexts = torch.where((best != BLANK_ID).unsqueeze(1), moved_on, contexts)
-        emitted.append(best)
-        scores.append(score)
-    rows = zip(torch.stack(emitted, 1).tolist(), torch.stack(scores, 1).tolist(), strict=True)
-    return [TokenPath.of_emissions(zip(tokens, range(len(tokens)), each, strict=True)) for tokens, each in rows]
+_WINDOW_FRAMES = 4  # about the distance between tokens
+_MOST_STEPS_UNSEEN = 64  # their logits are kept until then
 
 
-def modified_beam_search(head: TransducerHead, encoded: Tensor, lengths: Tensor, beam_size: int) -> list[TokenPath]:
-    frames, counts = head.encoder_projection(encoded), lengths.tolist()
-    prefixes = _Prefixes(head.context_size)
-    beams = [{prefixes.start(): 0.0} for _ in counts]  # prefix to log probability
-    for t in range(frames.size(1)):
-        live = [(row, prefix) for row, beam in enumerate(beams) if t < counts[row] for prefix in beam]
-        contexts = torch.tensor([prefixes.contexts[prefix] for _, prefix in live], device=frames.device)
-        log_probs = _log_probs(head, frames[[row for row, _ in live], t], contexts)
-        best = log_probs.topk(min(beam_size, log_probs.size(1)))
+class TransducerSearch:
+    """Each search takes the encoder's output, padded to (B, T, dim)."""
 
-        candidates: dict[int, list[tuple[float, int, int, float]]] = {}
-        for (row, prefix), scores, tokens in zip(live, best.values.tolist(), best.indices.tolist(), strict=True):
-            candidates.setdefault(row, []).extend(
-                (beams[row][prefix] + score, prefix, token, score) for score, token in zip(scores, tokens, strict=True)
-            )
-        for row, options in candidates.items():
-            beam: dict[int, float] = {}
-            for score, prefix, token, log_prob in sorted(options, key=lambda option: -option[0])[:beam_size]:
-                extended = prefixes.extend(prefix, token, t, log_prob)
-                beam[extended] = float(np.logaddexp(beam[extended], score)) if extended in beam else score
-            beams[row] = beam
-    return [prefixes.path(max(beam, key=beam.__getitem__)) for beam in beams]
+    @torch.inference_mode()
+    def __init__(self, head: TransducerHead, vocab_size: int, device: torch.device) -> None:
+        self._head, self._predictor = head, Predictor(head, vocab_size, device)
+
+    @torch.inference_mode()
+    def greedy(self, encoded: Tensor, lengths: Sequence[int]) -> list[TokenPath]:
+        """Label looping (Bataev et al., 2024): each step takes every utterance to its own next token."""
+        width, frames = encoded.size(1), self._head.encoder_projection(encoded).flatten(0, 1)
+        windows = as_array(functional.pad(frames, (0, 0, 0, _WINDOW_FRAMES)).unfold(0, _WINDOW_FRAMES, 1).mT)
+        # Places count frames through the whole batch.
+        starts = np.arange(len(lengths) + 1) * width
+        places, ends = (as_array(torch.from_numpy(x).to(frames.device)) for x in (starts[:-1], starts[:-1] + lengths))
+        contexts, emissions = places * 0, []
+        while len(places):
+            # None of these steps can be spared, so the device is asked how far it has come only after them all.
+            steps = min(math.ceil(int((ends - places).max()) / _WINDOW_FRAMES), _MOST_STEPS_UNSEEN)
+            places, contexts, found = self._loop_over_labels(windows, places, ends, contexts, steps)
+            emissions.append(found)
+            is_live = places < ends
+            places, ends, contexts = places[is_live], ends[is_live], contexts[is_live]
+        return _paths_of(starts, *map(np.concatenate, zip(*emissions, strict=True)))
+
+    @torch.inference_mode()
+    def beam(
+        self, encoded: Tensor, lengths: Sequence[int], beam_size: int, fusions: Sequence[Fusion] = ()
+    ) -> list[TokenPath]:
+        paths = []
+        for labels, log_probs in beam_search(self, self._head.encoder_projection(encoded), lengths, beam_size, fusions):
+            frames = np.flatnonzero(labels != BLANK_ID)
+            paths.append(TokenPath(labels[frames].tolist(), frames.tolist(), log_probs[frames].tolist()))
+        return paths
+
+    def log_probs(self, frames: Array, contexts: Array) -> Array:
+        return as_array(self._logits(frames, contexts).log_softmax(-1))
+
+    def advance(self, contexts: Array, labels: Array) -> tuple[Array, Array]:
+        return self._predictor.advance(contexts, labels)
+
+    def _logits(self, frames: Array, contexts: Array) -> Tensor:
+        return self._head.output(torch.as_tensor(library_of(frames).tanh(frames + self._predictor(contexts))))
+
+    def _loop_over_labels(
+        self, windows: Array, places: Array, ends: Array, contexts: Array, steps: int
+    ) -> tuple[Array, Array, tuple[Array, ...]]:
+        """The new places and contexts, and the place, label and log probability of what each step stopped at."""
+        xp, device, stops = library_of(places), torch.as_tensor(places).device, []
+        rows, offsets = (as_array(torch.arange(size, device=device)) for size in (len(places), _WINDOW_FRAMES))
+        is_last = offsets == _WINDOW_FRAMES - 1
+        for _ in range(steps):
+            logits = as_array(self._logits(windows[places], contexts[:, None]))
+            best = logits.argmax(2)
+            skipped = xp.sign(best + is_last).argmax(1)  # to the window's first token, or else to its last blank
+            places, labels = places + skipped, best[rows, skipped]
+            stops.append((places, labels, logits[rows, skipped]))
+            places, contexts = xp.minimum(places + 1, ends), self.advance(contexts, labels)[0]
+        at, labels, logits = map(xp.stack, zip(*stops, strict=True))
+        is_token = (labels != BLANK_ID) & (at < ends)
+        log_probs = torch.as_tensor(logits[is_token]).log_softmax(1).amax(1)
+        return places, contexts, tuple(map(to_host, (at[is_token], labels[is_token], log_probs)))
 
 
-def _log_probs(head: TransducerHead, frames: Tensor, contexts: Tensor) -> Tensor:
-    return head.joiner(frames, head.decoder_projection(head.decoder(contexts))).float().log_softmax(-1)
-
-
-class _Prefixes:
-    """Token sequences as numbered nodes of a tree: to extend or compare one takes the same time at any length."""
-
-    def __init__(self, context_size: int) -> None:
-        self.contexts: list[tuple[int, ...]] = []
-        self._context_size = context_size
-        self._origins: dict[int, tuple[int, int, float]] = {}  # parent, frame and log probability
-        self._children: dict[tuple[int, int], int] = {}
-
-    def start(self) -> int:
-        self.contexts.append((BLANK_ID,) * self._context_size)
-        return len(self.contexts) - 1
-
-    def extend(self, prefix: int, token: int, frame: int, log_prob: float) -> int:
-        if token == BLANK_ID:
-            return prefix
-        if (prefix, token) not in self._children:
-            self._children[prefix, token] = len(self.contexts)
-            self._origins[len(self.contexts)] = prefix, frame, log_prob
-            self.contexts.append((*self.contexts[prefix][1:], token))
-        return self._children[prefix, token]
-
-    def path(self, prefix: int) -> TokenPath:
-        backwards = []
-        while prefix in self._origins:
-            token = self.contexts[prefix][-1]
-            prefix, frame, log_prob = self._origins[prefix]
-            backwards.append((token, frame, log_prob))
-        return TokenPath.of_emissions(reversed(backwards))
+def _paths_of(starts: Array, places: Array, tokens: Array, log_probs: Array) -> list[TokenPath]:
+    order = places.argsort()
+    columns = [each[order].tolist() for each in (tokens, places % starts[1], log_probs)]
+    bounds = itertools.pairwise(places[order].searchsorted(starts).tolist())
+    return [TokenPath(*(column[first:last] for column in columns)) for first, last in bounds]

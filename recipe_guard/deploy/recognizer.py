@@ -1,5 +1,6 @@
 """The Python interface to a trained model."""
 
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +11,8 @@ import torch
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.decode.decoder import Decoder
-from recipe_guard.decode.options import METHODS, Averaging, SearchOptions
+from recipe_guard.decode.guidance import Guidance
+from recipe_guard.decode.options import METHODS, Averaging, GuidanceOptions, SearchOptions
 from recipe_guard.deploy.loading import load_model
 from recipe_guard.deploy.options import ModelSources
 from recipe_guard.deploy.transcriber import Transcriber
@@ -24,6 +26,7 @@ class Recognizer:
     """The model of an experiment folder, whether that is this recipe's Conformer or an icefall recipe's.
 
     The keywords are the options of `recipe-guard transcribe`. `device` is by default the first GPU, if there is one.
+    `hotwords` is a file, or a list of its lines.
     """
 
     def __init__(
@@ -32,6 +35,12 @@ class Recognizer:
         *,
         decoding_method: str | None = None,
         beam_size: int = SearchOptions.beam_size,
+        lm: StrPath | None = None,
+        lm_order: int = GuidanceOptions.lm_order,
+        ngram_lm_scale: float | None = None,
+        word_bonus: float | None = None,
+        hotwords: StrPath | Iterable[str] | None = None,
+        context_score: float = GuidanceOptions.context_score,
         epoch: int | None = None,
         avg: int | None = None,
         device: str | torch.device | None = None,
@@ -40,16 +49,33 @@ class Recognizer:
     ) -> None:
         if decoding_method not in (None, *METHODS):
             raise UsageError(f"decoding_method is {decoding_method!r}, and must be one of {', '.join(METHODS)}.")
-        for name, count in {"beam_size": beam_size, "epoch": epoch, "avg": avg}.items():
+        for name, count in {"beam_size": beam_size, "lm_order": lm_order, "epoch": epoch, "avg": avg}.items():
             if count is not None and count < 1:
                 raise UsageError(f"{name} is {count}, and must be at least 1.")
+        for name, number in {
+            "ngram_lm_scale": ngram_lm_scale,
+            "word_bonus": word_bonus,
+            "context_score": context_score,
+        }.items():
+            if number is not None and not math.isfinite(number):
+                raise UsageError(f"{name} is {number}, and must be finite.")
+        phrases = Path(hotwords) if isinstance(hotwords, str | os.PathLike) else tuple(hotwords or ())
+        guiding = GuidanceOptions(
+            lm if lm is None or isinstance(lm, str) else Path(lm),
+            lm_order,
+            ngram_lm_scale,
+            word_bonus,
+            phrases,
+            context_score,
+        )
         sources = ModelSources(*(Path(path) if path else None for path in (bpe_model, icefall_recipe)))
         model = load_model(Path(exp_dir), Averaging(epoch, avg), sources)
         if device is None:
             model.move_to_device()
         else:
             model.module.to(device)
-        self._transcriber = Transcriber(Decoder(model, SearchOptions(beam_size=beam_size)), decoding_method)
+        guidance = Guidance.load(guiding, model.tokenizer, Path(exp_dir))
+        self._transcriber = Transcriber(Decoder(model, SearchOptions(beam_size=beam_size), guidance), decoding_method)
 
     @overload
     def transcribe(self, audio: Audio, sample_rate: float = ...) -> Transcript: ...  # type: ignore[overload-overlap]

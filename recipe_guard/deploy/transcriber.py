@@ -14,6 +14,7 @@ from recipe_guard.common.faults import Unusable
 from recipe_guard.common.features import FRAME_SECONDS, SAMPLE_RATE
 from recipe_guard.data.audio.channels import Samples
 from recipe_guard.decode.decoder import Decoder, Hypothesis
+from recipe_guard.decode.options import GUIDED_METHODS
 from recipe_guard.deploy.chunks import Chunk, JoinedPath, read_chunks
 from recipe_guard.deploy.transcript import Transcript, Word
 from recipe_guard.deploy.waveforms import Audio, open_waveform
@@ -36,7 +37,8 @@ class _Recording:
 
 class Transcriber:
     def __init__(self, decoder: Decoder, method: str | None) -> None:
-        self._decoder, self._method = decoder, decoder.methods([method] if method else [])[0]
+        methods = decoder.methods([method] if method else [])
+        self._decoder, self._method = decoder, next(filter(GUIDED_METHODS.__contains__, methods), methods[0])
 
     def transcribe(
         self, audio: Iterable[Audio], sample_rate: float = SAMPLE_RATE

@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -7,11 +8,13 @@ from hypothesis import strategies as st
 
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.feasibility import usual_output_frames
-from recipe_guard.decode.ctc_search import collapse_to_path
+from recipe_guard.decode import arrays, predictor
+from recipe_guard.decode.beam_search import beam_search
+from recipe_guard.decode.ctc_search import CtcScorer, collapse_to_path
 from recipe_guard.decode.ctc_topology import K2Topology, KaldiTopology, choose_topology
 from recipe_guard.decode.token_path import TokenPath
 from recipe_guard.decode.trained_model import plan_chunks
-from recipe_guard.decode.transducer_search import greedy_search, modified_beam_search
+from recipe_guard.decode.transducer_search import TransducerSearch
 from recipe_guard.models.transducer import Transducer
 
 LIBRARIES = ["kaldi", pytest.param("k2", marks=pytest.mark.k2)]
@@ -85,16 +88,65 @@ def timed(paths):
     return [list(zip(path.tokens, path.frames, strict=True)) for path in paths]
 
 
+def search_of(head):
+    return TransducerSearch(head, head.output.out_features, head.output.weight.device)
+
+
+def frame_by_frame(head, encoded):
+    context, emissions = (0, 0), []
+    for time, frame in enumerate(head.encoder_projection(encoded)):
+        decoded = head.decoder_projection(head.decoder(torch.tensor(context)))
+        log_prob, token = head.joiner(frame, decoded).log_softmax(0).max(0)
+        emissions.append((int(token), time, float(log_prob)))
+        context = (context[1], int(token)) if token else context
+    return TokenPath.of_emissions(emissions)
+
+
+@pytest.mark.parametrize("way", ["all contexts in advance", "contexts as they come", "as on a GPU"])
+@pytest.mark.parametrize("seed", range(4))
+def test_greedy_and_a_beam_of_one_go_frame_by_frame_and_no_search_depends_on_the_batch(seed, way, monkeypatch):
+    if way != "all contexts in advance":
+        monkeypatch.setattr(predictor, "_MOST_VALUES_IN_ADVANCE", 0)
+        monkeypatch.setattr(predictor, "_MOST_VALUES_KEPT", 8 * 20)
+    if way == "as on a GPU":
+        monkeypatch.setattr(arrays, "library_for", lambda _: torch)
+    head, encoded, lengths = random_head(seed, 6), torch.randn(4, 300, 8), [17, 1, 300, 9]
+    head.output.bias[0] = seed  # from a token at most frames to a token at few
+    search, alone = search_of(head), [encoded[row, :length] for row, length in enumerate(lengths)]
+    expected = [frame_by_frame(head, frames) for frames in alone]
+    assert expected[2].tokens
+    for found in (search.greedy(encoded, lengths), search.beam(encoded, lengths, 1)):
+        assert timed(found) == timed(expected)
+        assert found[2].log_probs == pytest.approx(expected[2].log_probs, abs=1e-4)
+    together = timed(search.beam(encoded, lengths, 4))
+    assert timed(search.beam(frames[None], [len(frames)], 4)[0] for frames in alone) == together
+
+
+@pytest.mark.cuda
+def test_a_gpu_finds_what_a_cpu_finds():
+    head, encoded, lengths = random_head(0, 6), torch.randn(4, 60, 8), [17, 1, 60, 9]
+    found = []
+    for device in ("cpu", "cuda"):
+        search, batch = search_of(head.to(device)), (encoded.to(device), lengths)
+        found.append(timed(search.greedy(*batch) + search.beam(*batch, 4)))
+    assert found[0] == found[1]
+
+
+def test_a_token_has_the_frame_at_which_it_is_likely_and_not_the_first_at_which_it_entered_the_beam():
+    probabilities = torch.tensor([[[0.9, 0.1], [0.99, 0.01], [0.99, 0.01], [0.1, 0.9], [0.99, 0.01]]])
+    (found,) = beam_search(CtcScorer(torch.log), probabilities, [5], 4, ())
+    assert found.labels.tolist() == [0, 0, 0, 1, 0]
+    assert found.log_probs[3] == pytest.approx(math.log(0.9))
+
+
 @pytest.mark.parametrize("seed", range(5))
-def test_a_beam_of_one_is_greedy_and_neither_depends_on_the_batch(seed):
-    head, encoded, lengths = random_head(seed, 6), torch.randn(4, 30, 8), torch.tensor([30, 1, 17, 9])
-    greedy = timed(greedy_search(head, encoded, lengths))
-    assert any(greedy)
-    assert timed(modified_beam_search(head, encoded, lengths, 1)) == greedy
-    alone = [(encoded[row : row + 1, :length], length[None]) for row, length in enumerate(lengths)]
-    assert timed(greedy_search(head, *one)[0] for one in alone) == greedy
-    together = timed(modified_beam_search(head, encoded, lengths, 4))
-    assert timed(modified_beam_search(head, *one, 4)[0] for one in alone) == together
+def test_a_wide_beam_finds_the_likeliest_ctc_transcript(seed):
+    log_probs, totals = torch.randn(1, 5, 3, generator=torch.manual_seed(seed)).log_softmax(2), {}
+    for labels in itertools.product(range(3), repeat=5):
+        tokens = tuple(label for label, _ in itertools.groupby(labels) if label)
+        totals[tokens] = totals.get(tokens, 0) + float(log_probs[0, range(5), labels].sum().exp())
+    (found,) = beam_search(CtcScorer(lambda frames: frames), log_probs, [5], 250, ())
+    assert collapse_to_path(*(each.tolist() for each in found)).tokens == list(max(totals, key=totals.get))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -107,7 +159,7 @@ def test_a_wide_beam_finds_the_likeliest_transcript(seed):
             probability *= float(head.joiner(frame, decoded).softmax(0)[token])
             tokens += (token,) * (token > 0)
         totals[tokens[2:]] = totals.get(tokens[2:], 0) + probability
-    assert modified_beam_search(head, encoded, torch.tensor([4]), 100)[0].tokens == list(max(totals, key=totals.get))
+    assert search_of(head).beam(encoded, [4], 100)[0].tokens == list(max(totals, key=totals.get))
 
 
 @given(st.integers(9, 20000), st.integers(800, 3000))

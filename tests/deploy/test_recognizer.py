@@ -13,6 +13,7 @@ from speech import spoken
 from recipe_guard import RecipeError, Recognizer, Transcript
 from recipe_guard.data.audio.fbank import fbank
 from recipe_guard.data.text.vocabulary import train_characters, train_tokenizer
+from recipe_guard.decode.options import METHODS
 from recipe_guard.decode.token_path import TokenPath
 from recipe_guard.decode.trained_model import plan_chunks
 from recipe_guard.deploy.chunks import Chunk, JoinedPath, read_chunks
@@ -61,7 +62,7 @@ def test_bad_audio_is_named(recognizer, audio, said):
         recognizer.transcribe([speak(), audio])
 
 
-@pytest.mark.parametrize("method", ["greedy_search", "ctc-greedy-search", "ctc-decoding"])
+@pytest.mark.parametrize("method", METHODS)
 def test_long_audio_has_each_word_once_and_in_its_place(method):
     words, samples, edges = spoken(100)
     transcript = Recognizer(EXP, decoding_method=method).transcribe(samples)

@@ -40,6 +40,21 @@ def test_own_data_is_decoded_once_under_its_own_name(prepared, exp):
     assert [path.name for path in exp.glob("recogs-*")] == ["recogs-test.txt"]
 
 
+def test_evaluate_hears_what_the_script_heard(prepared, exp):
+    decode(prepared, exp)
+    run("evaluate", "--exp-dir", exp, "--icefall-recipe", TOY, "--test", prepared.parent / "test", "--nj", 1)
+    (evaluated,) = exp.glob(f"decode/*-test/{GREEDY}")
+    assert "There is no difference" in run("compare", exp / "decode/test" / GREEDY, evaluated).out
+
+
+def test_a_language_model_and_hotwords_guide_a_recipes_model_beside_its_own_search(prepared, exp, tmp_path):
+    (hotwords := tmp_path / "hotwords").write_text("STOP\n")
+    run("icefall-decode", TOY, "--data-dir", prepared, "--exp-dir", exp, "--lm", "train", "--hotwords", hotwords)
+    own, guided = score(exp, GREEDY), score(exp, "ctc-decoding-lm-hotwords")
+    assert (guided["decoded"], guided["lm"]["tuned_on"], guided["hotwords"]["phrases"]) == (12, "dev", ["STOP"])
+    assert guided["errors"] <= own["errors"]
+
+
 def test_the_scripts_own_sets_are_scored_with_short_clips_padded_and_joint_cuts_split(data, exp):
     spoil(data, "test", n1=tiny_cut, n2=two_supervisions)
     assert "Padded 1 short clip: test-001" in decode(data, exp, guards=()).err

@@ -34,8 +34,7 @@ def trained_normalization(exp_dir: Path, pieces: Sequence[str]) -> str | None:
         case: str | None = read_json(exp_dir / _RECORD).get("normalize_text")
         log.info(f"The model was trained with --normalize-text {case or 'false'}.")
         return case
-    characters = _characters(pieces)
-    case = next((case for case in ("upper", "lower") if _could_be_normalized(characters, case)), None)
+    case = suitable_normalization(pieces)
     log.info(
         f"{exp_dir} does not say how its text was normalised. Its tokenizer suits --normalize-text {case or 'false'}."
     )
@@ -45,6 +44,11 @@ def trained_normalization(exp_dir: Path, pieces: Sequence[str]) -> str | None:
 def unknown_characters(texts: Iterable[str], pieces: Sequence[str]) -> Counter[str]:
     known = _characters(pieces)
     return Counter(each for text in texts for each in text if each not in known and not each.isspace())
+
+
+def suitable_normalization(pieces: Sequence[str]) -> str | None:
+    characters = _characters(pieces)
+    return next((case for case in ("upper", "lower") if _could_be_normalized(characters, case)), None)
 
 
 def warn_of_unknown_characters(name: str, texts: Iterable[str], pieces: Sequence[str]) -> None:

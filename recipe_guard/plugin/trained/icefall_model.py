@@ -97,7 +97,10 @@ class _IcefallTransducer:
         return self._joiner.decoder_proj(decoded)
 
     def joiner(self, projected_encoder: Tensor, projected_decoder: Tensor) -> Tensor:
-        return self._joiner.output_linear(torch.tanh(projected_encoder + projected_decoder))
+        return self.output(torch.tanh(projected_encoder + projected_decoder))
+
+    def output(self, hidden: Tensor) -> Tensor:
+        return self._joiner.output_linear(hidden)
 
 
 def _load_tokenizer(path: Path, trained: dict[str, Any], checkpoint: Path) -> Tokenizer:

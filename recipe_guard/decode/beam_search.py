@@ -1,0 +1,136 @@
+"""A beam search over a batch, for either head. It reads nothing back from the device until the last frame is done."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from recipe_guard.decode.arrays import Array, as_array, library_of, to_host, top
+from recipe_guard.decode.automaton import Fusion
+
+_HASH_FACTOR = 0x5851F42D4C957F2D  # of Knuth's 64-bit generator
+_LABELS_TO_FUSE = 12
+
+
+class FrameScorer(Protocol):
+    """A head, as the search sees it. A context is one number for all that the head remembers; the first is 0."""
+
+    def log_probs(self, frames: Array, contexts: Array) -> Array:
+        """(B, 1, dim) and (B, beam) to (B, beam, vocabulary), or to (B, 1, vocabulary) if contexts do not matter."""
+
+    def advance(self, contexts: Array, labels: Array) -> tuple[Array, Array]:
+        """The next contexts, and whether each label is a new token."""
+
+
+class FrameLabels(NamedTuple):
+    labels: NDArray[np.int64]
+    log_probs: NDArray[np.float32]
+
+
+class _Step(NamedTuple):
+    """How each hypothesis of one frame came from those of the frame before."""
+
+    parents: Array  # counted through the whole batch
+    labels: Array
+    log_probs: Array
+
+
+@torch.inference_mode()
+@np.errstate(divide="ignore")  # the logarithm of 0 is meant
+def beam_search(
+    scorer: FrameScorer, frames: Tensor, lengths: Sequence[int], beam_size: int, fusions: Sequence[Fusion]
+) -> list[FrameLabels]:
+    """`frames` is (B, T, dim). Each frame has one label, and hypotheses that spell the same tokens are summed."""
+    order = sorted(range(len(lengths)), key=lambda row: -lengths[row])  # so that the last row is the next to end
+    by_time, lengths = as_array(frames[order].transpose(0, 1).unsqueeze(2)), [lengths[row] for row in order]
+    beams = _Beams(scorer, fusions, len(order), beam_size, frames.device)
+    steps: list[_Step] = []
+    winners = []
+    for row in reversed(range(len(order))):
+        steps += map(beams.extend, by_time[len(steps) : lengths[row], : row + 1])
+        winners.append(beams.end_last())
+    found = _trace_back(steps, library_of(winners[0]).concatenate(winners[::-1]), lengths)
+    return [found[place] for place in np.argsort(order)]
+
+
+class _Beams:
+    """Each array is (utterances, hypotheses). A place without a hypothesis has a score of minus infinity."""
+
+    def __init__(
+        self, scorer: FrameScorer, fusions: Sequence[Fusion], count: int, size: int, device: torch.device
+    ) -> None:
+        places = torch.arange(count * size, device=device).view(count, size)
+        self._scorer, self._fusions, self._size = scorer, fusions, size
+        self._firsts, self._ranks = as_array(places[:, :1]), as_array(places[0])
+        self._xp = library_of(self._ranks)
+        self._scores = as_array(torch.where(places % size == 0, 0.0, -math.inf))
+        self._contexts = self._hashes = as_array(torch.zeros_like(places))  # a hash stands for the tokens so far
+        self._states = [self._contexts + fusion.automaton.start for fusion in fusions]
+
+    def extend(self, frames: Array) -> _Step:
+        choose = self._choose_with_fusion if self._fusions else self._choose
+        scores, step = choose(self._scorer.log_probs(frames, self._contexts))
+        self._contexts, is_token = self._scorer.advance(self._contexts.take(step.parents), step.labels)
+        hashes = self._hashes.take(step.parents)
+        self._hashes = self._xp.where(is_token, (hashes + step.labels) * _HASH_FACTOR, hashes)
+        # Relative to the best, so that float32 holds the scores as finely after an hour as after a second.
+        self._scores = self._merge(scores - scores[:, :1], self._hashes + self._contexts)
+        return step
+
+    def end_last(self) -> Array:
+        """Drop the last utterance, and return the place of its best hypothesis."""
+        endings = (fusion.finish(states[-1:]) for fusion, states in zip(self._fusions, self._states, strict=True))
+        scores = sum(endings, self._scores[-1:])
+        winner = self._firsts[-1] + self._merge(scores - scores.max(), self._hashes[-1:]).argmax()
+        self._firsts, self._scores, self._contexts, self._hashes, *self._states = (
+            each[:-1] for each in (self._firsts, self._scores, self._contexts, self._hashes, *self._states)
+        )
+        return winner
+
+    def _choose(self, log_probs: Array) -> tuple[Array, _Step]:
+        scores, chosen = self._best_of(totals := log_probs + self._scores[:, :, None])
+        log_probs = self._xp.broadcast_to(log_probs, totals.shape)
+        return scores, _Step(chosen // log_probs.shape[2], chosen % log_probs.shape[2], log_probs.take(chosen))
+
+    def _choose_with_fusion(self, log_probs: Array) -> tuple[Array, _Step]:
+        """Among the labels that the head likes best after each hypothesis."""
+        shape = *self._scores.shape, min(_LABELS_TO_FUSE, log_probs.shape[2])
+        log_probs, labels = (self._xp.broadcast_to(each, shape) for each in top(log_probs, shape[2]))
+        is_token = self._scorer.advance(self._contexts[:, :, None], labels)[1]
+        totals, next_states = log_probs + self._scores[:, :, None], []
+        for fusion, states in zip(self._fusions, self._states, strict=True):
+            after_token, added = fusion.extend(states[:, :, None], labels)
+            next_states.append(self._xp.where(is_token, after_token, states[:, :, None]))
+            totals += added * is_token
+        scores, chosen = self._best_of(totals)
+        self._states = [states.take(chosen) for states in next_states]
+        return scores, _Step(chosen // labels.shape[2], labels.take(chosen), log_probs.take(chosen))
+
+    def _best_of(self, totals: Array) -> tuple[Array, Array]:
+        """Each utterance's highest of (B, beam, labels), and their places in the whole array."""
+        scores, chosen = top(totals.reshape(len(totals), -1), self._size)
+        return scores, chosen + self._firsts * totals.shape[2]
+
+    def _merge(self, scores: Array, identities: Array) -> Array:
+        """The first of equal hypotheses gets the sum of their probabilities, and the others nothing."""
+        first_equal = ((identities[:, :, None] == identities[:, None, :]) * 1).argmax(2)
+        goes_to = first_equal[:, :, None] == self._ranks
+        return self._xp.log((goes_to * self._xp.exp(scores)[:, :, None]).sum(1))
+
+
+def _trace_back(steps: list[_Step], winners: Array, lengths: Sequence[int]) -> list[FrameLabels]:
+    """`lengths` falls, so each step is of the first so many utterances."""
+    join = library_of(winners).concatenate
+    parents, labels, log_probs = (to_host(join(each)).ravel() for each in zip(*steps, strict=True))
+    places, offset = to_host(winners), len(parents)
+    path = np.zeros((len(steps), len(lengths)), np.int64)
+    for t in reversed(range(len(steps))):
+        count, size = steps[t].parents.shape
+        offset -= count * size
+        path[t, :count] = chosen = offset + places[:count]
+        places[:count] = parents[chosen]
+    return [FrameLabels(labels[path[:end, row]], log_probs[path[:end, row]]) for row, end in enumerate(lengths)]

@@ -1,0 +1,287 @@
+"""Language models and hotwords as automata, each against a plain implementation of what it should compute."""
+
+import gzip
+import io
+import itertools
+import math
+import random
+from collections import Counter
+from functools import cache
+
+import numpy as np
+import pytest
+import sentencepiece as spm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recipe_guard.common.errors import RecipeError
+from recipe_guard.decode import arrays
+from recipe_guard.decode.automaton import Fusion
+from recipe_guard.decode.beam_search import beam_search
+from recipe_guard.decode.ctc_search import CtcScorer, collapse_to_path
+from recipe_guard.decode.hotwords import Hotwords
+from recipe_guard.decode.lm import ngrams
+from recipe_guard.decode.lm.language_model import LanguageModel
+from recipe_guard.decode.lm.weights import USUAL_WEIGHTS, Weights, search_weights
+from recipe_guard.decode.speller import Speller
+from recipe_guard.models.tokenizer import Tokenizer
+
+WORDS = ["A", "AB", "ABBA", "B", "BA", "CAB"]
+ARPA = """made by hand
+
+\\data\\
+ngram 1=5
+ngram 2=2
+
+\\1-grams:
+-99\t<s>\t-0.3
+-0.5\t</s>
+-0.6\tab\t-0.2
+-0.7\tabba
+-0.9\tcab
+
+\\2-grams:
+-0.1\t<s> ab
+-0.4\tab cab
+
+\\end\\
+"""
+
+
+@cache
+def speller_of(kind="unigram", texts=tuple(WORDS), size=9):
+    model = io.BytesIO()
+    special = {"user_defined_symbols": ["<blk>", "<sos/eos>"], "unk_id": 2, "bos_id": -1, "eos_id": -1}
+    settings = {"model_type": kind, "vocab_size": size, "hard_vocab_limit": False, "minloglevel": 2}
+    spm.SentencePieceTrainer.train(sentence_iterator=iter(texts), model_writer=model, **special, **settings)
+    return Speller(Tokenizer(model.getvalue()), "upper")
+
+
+def load(folder, content, order=3, speller=None, name="lm.txt"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return LanguageModel.load(folder / name, order, speller or speller_of(), folder)
+
+
+def total(fusion, text, speller=None):
+    """`text` may be tokens."""
+    states, score = np.array([fusion.automaton.start]), 0.0
+    for token in (speller or speller_of()).tokenizer.encode([text])[0] if isinstance(text, str) else text:
+        states, added = fusion.extend(states, np.array([token]))
+        score += added[0]
+    return float(score + fusion.finish(states)[0])
+
+
+def sentences(draw, count, longest=6):
+    return [draw.choices(WORDS, [8, 4, 2, 2, 1, 1], k=draw.randint(1, longest)) for _ in range(count)]
+
+
+def backing_off(table, order, words):
+    """The logarithm to base 10 of a sentence's probability, by the definition of the ARPA format."""
+
+    def of(ngram):
+        return table[ngram][0] if ngram in table else table.get(ngram[:-1], (0, 0))[1] + of(ngram[1:])
+
+    words = ("<s>", *words, "</s>")
+    return sum(of(words[max(end - order, 0) : end]) for end in range(2, len(words) + 1))
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe", "char"])
+@pytest.mark.parametrize("order", [1, 2, 3, 4])
+def test_the_graph_of_a_pruned_arpa_file_gives_its_probabilities(tmp_path, order, kind):
+    draw, levels = random.Random(order), [[(word,) for word in ("<s>", "</s>", *WORDS)]]
+    for _ in range(1, order):
+        longer = [(*history, word) for history in levels[-1] if history[-1] != "</s>" for word in ("</s>", *WORDS)]
+        levels.append(draw.sample(longer, len(longer) // 2))
+    table = {ngram: (-3 * draw.random(), draw.uniform(-1, 0.3)) for level in levels for ngram in level}
+    lines = ["\\data\\", *(f"ngram {n}={len(level)}" for n, level in enumerate(levels, 1))]
+    for n, level in enumerate(levels, 1):
+        lines += [f"\\{n}-grams:", *(f"{table[each][0]} {' '.join(each)} {table[each][1]}" for each in level)]
+    speller = speller_of(kind)
+    fusion = Fusion(load(tmp_path, "\n".join([*lines, "\\end\\"]), speller=speller).graph, 0.5, 2.0)
+    for words in [[], *sentences(draw, 40)]:
+        expected = 0.5 * math.log(10) * backing_off(table, order, words) + 2.0 * len(words)
+        assert total(fusion, " ".join(words), speller) == pytest.approx(expected, abs=1e-3)
+
+
+def kneser_ney(text, order):
+    """P(word | history), straight from Chen and Goodman's formulas."""
+    padded = [("<s>", *words, "</s>") for words in text]
+    raw = Counter(each[at : at + n] for each in padded for n in range(1, order + 1) for at in range(len(each) - n + 1))
+    preceded = Counter(ngram[1:] for ngram in raw)
+    counts = {ngram: preceded[ngram] or count for ngram, count in raw.items() if ngram != ("<s>",)}
+
+    @cache
+    def discounts(length):
+        n = Counter(count for ngram, count in counts.items() if len(ngram) == length)
+        found = [k - (k + 1) * n[1] / (n[1] + 2 * n[2]) * n[k + 1] / n[k] if n[1] and n[k] else 0 for k in (1, 2, 3)]
+        return [0, *(found if all(0 < each < k for k, each in enumerate(found, 1)) else (0.5, 1, 1.5))]
+
+    def probability(history, word):
+        lower = probability(history[1:], word) if history else 0
+        if not (seen := {ngram[-1]: count for ngram, count in counts.items() if ngram[:-1] == history}):
+            return lower
+        taken = {each: discounts(len(history) + 1)[min(count, 3)] for each, count in seen.items()}
+        return (seen.get(word, 0) - taken.get(word, 0) + sum(taken.values()) * lower) / sum(seen.values())
+
+    return probability
+
+
+@pytest.mark.parametrize(("order", "count"), [(1, 60), (2, 60), (3, 60), (4, 200), (9, 12)])
+def test_a_text_is_smoothed_by_modified_kneser_ney(tmp_path, order, count):
+    draw = random.Random(0)
+    text = [WORDS[:3], WORDS[3:], *sentences(draw, count, longest=4)]
+    fusion, probability = Fusion(load(tmp_path, "\n".join(map(" ".join, text)), order).graph), kneser_ney(text, order)
+    for words in sentences(draw, 20):
+        padded = ("<s>", *words, "</s>")
+        each = (probability(padded[max(at - order + 1, 0) : at], padded[at]) for at in range(1, len(padded)))
+        assert total(fusion, " ".join(words)) == pytest.approx(sum(map(math.log, each)), abs=1e-3)
+
+
+def test_an_unknown_word_is_possible_and_costs_more_than_a_known_one(tmp_path):
+    fusion = Fusion(load(tmp_path, ARPA).graph)
+    for unknown in ("ABB", "ABBAB", "C"):  # the beginning of a known word, more than one, and neither
+        assert -40 < total(fusion, f"AB {unknown} CAB") < total(fusion, "AB ABBA CAB")
+
+
+def test_in_a_script_without_spaces_each_character_is_a_word(tmp_path):
+    speller = speller_of("char", ("我用电话打", "IPHONE"), 30)
+    lm = load(tmp_path, "我用iPhone打电话\n我打电话\n", speller=speller)
+    assert lm.examine("test", ["用 IPHONE 打打", "PHONE电话"])["oov_words"] == 1
+    assert total(Fusion(lm.graph), "我打电话", speller) > total(Fusion(lm.graph), "我电打话", speller)
+    hotwords = Fusion(Hotwords.load(["电话", "iPhone :2"], speller, 1.0).automaton)
+    assert total(hotwords, "我用IPHONE打电话打电", speller) == pytest.approx(6 * 2 + 2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\\data\\", "", r":4: expected \\data"),
+        ("ngram 2=2", "ngram 3=2", r":5: expected \\1-grams:, and found ngram 3=2"),
+        ("ngram 2=2", "ngram 2=3", ":18: the header promises 3 2-grams, and there were 2"),
+        ("-0.7\t", "nan\t", ":11: 'nan' is not a log probability"),
+        ("-0.7\t", "0.7\t", ":11: '0.7' is not a log probability"),
+        ("ab\t-0.2", "ab\t-0,2", ":10: '-0,2' is not a back-off weight"),
+        ("ab cab", "ab", ":16: expected a log probability, 2 words"),
+        ("ab cab", "ab ba", ":16: the word 'ba' is not among the 1-grams"),
+        ("ab cab", "<s> ab", ":16: the n-gram is repeated from line 15"),
+        ("abba", "ab", ":11: the n-gram is repeated from line 10"),
+        ("\\end\\", "", r":18: the file ends without \\end"),
+        ("ab", "\u2581ab", "a model of sentencepiece's tokens"),
+        ("ab", "xy", "cannot spell 100% of the words, such as 'xy'"),
+        ("ngram 2=2", "ngram 2=9000000000000", r"9,000,000,000,005 n-grams .* would take about [\d,.]+ GB"),
+    ],
+)
+def test_a_faulty_arpa_file_is_named_by_line(tmp_path, old, new, message):
+    with pytest.raises(RecipeError, match=message):
+        load(tmp_path, ARPA.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("spare", "message"), [(1000, "Counting the n-grams of 50 words"), (9500, r"up to \d+ states")]
+)
+def test_what_would_not_fit_is_refused(tmp_path, monkeypatch, spare, message):
+    monkeypatch.setattr(ngrams, "available_bytes", lambda: spare)
+    with pytest.raises(RecipeError, match=message):
+        load(tmp_path, " ".join(WORDS * 4 + WORDS[::-1] * 4), speller=speller_of("char"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("windows.txt", "\ufeffAB CAB\r\n\r\nBA  A\r\nAB\r\n".encode("utf-16")),
+        ("lm.txt.gz", gzip.compress(b"AB CAB\nBA A\nAB")),
+        ("prose.txt", '"Ab, cab!"\nBa -- a.\n...\nab'),
+        ("marked.txt", "<s> AB CAB </s>\n<s> BA A </s>\n<s> AB </s>"),
+        ("text", "utt1 AB CAB\nutt2 BA A\nutt3\tAB"),
+    ],
+)
+def test_a_text_as_users_have_it_gives_the_same_model(tmp_path, name, content):
+    clean, other = load(tmp_path, "AB CAB\nBA A\nAB\n"), load(tmp_path, content, name=name)
+    assert np.array_equal(clean.graph.weights, other.graph.weights)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"\n \n", "has no words"), (b"AB\nCAB \xe9\n", ":2: the line is not UTF-8"), (b"AB\nXY YZ", "'XY' in line 2")],
+)
+def test_a_text_that_is_of_no_use_is_refused(tmp_path, content, message):
+    with pytest.raises(RecipeError, match=message):
+        load(tmp_path, content)
+
+
+def test_a_graph_is_kept_until_its_inputs_change_or_it_is_damaged(tmp_path):
+    first = load(tmp_path, "AB CAB")
+    written = (path := first.folder / "graph.npz").stat().st_mtime_ns
+    assert total(Fusion(load(tmp_path, "AB CAB").graph), "AB A") == total(Fusion(first.graph), "AB A")
+    assert path.stat().st_mtime_ns == written
+    others = load(tmp_path, "AB BA"), load(tmp_path, "AB CAB", 2), load(tmp_path, "AB CAB", speller=speller_of("char"))
+    assert len({each.folder for each in (first, *others)}) == 4
+    path.write_bytes(path.read_bytes()[:900])
+    assert np.array_equal(load(tmp_path, "AB CAB").graph.keys, first.graph.keys)
+
+
+def test_sentences_are_found_in_the_text_wherever_its_lines_break(tmp_path):
+    lm = load(tmp_path, "B A AB BA\nCAB A B B\nAB AB\n")
+    found = lm.examine("test", ["A AB BA CAB A B", "A AB BA CAB A A", "AB AB", "AB BA", "ABBA X", ""])
+    assert found == {"oov": pytest.approx(100 * 2 / 18, abs=1e-3), "oov_words": 2, "sentences_in_text": 2}
+
+
+phrases = st.lists(st.sampled_from(WORDS[:4]), min_size=1, max_size=3).map(tuple)
+
+
+@pytest.mark.parametrize("kind", ["unigram", "char"])
+@given(st.dictionaries(phrases, st.integers(-2, 3), min_size=1, max_size=6), st.lists(st.sampled_from(WORDS[:5])))
+def test_each_whole_hotword_earns_its_score_for_each_token_and_nothing_else_does(kind, scores, words):
+    speller = speller_of(kind)
+    hotwords = Hotwords.load([f"{' '.join(phrase)} :{score}" for phrase, score in scores.items()], speller, 1.5)
+    found = [tuple(words[start:end]) for start, end in itertools.combinations(range(len(words) + 1), 2)]
+    expected = sum(scores[each] * sum(map(len, speller.words(" ".join(each)))) for each in found if each in scores)
+    assert total(Fusion(hotwords.automaton), " ".join(words), speller) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_file_of_hotwords_is_read_as_users_write_it(tmp_path):
+    (path := tmp_path / "names").write_text("\ufeffAbba\r\n\r\n cab  ab\t:2.5 \r\nbaz\r\nb : 3\r\n", newline="")
+    hotwords = Hotwords.load(path, speller_of(), 1.5)
+    assert (hotwords.scores, hotwords.unspellable) == ({"ABBA": 1.5, "CAB AB": 2.5, "B": 3}, ["baz"])
+    for content, message in [
+        ("AB\nCAB :high", "names:2: the score 'high'"),
+        ("AB :nan", "'nan'"),
+        ("\n", "no hotword"),
+    ]:
+        path.write_text(content)
+        with pytest.raises(RecipeError, match=message):
+            Hotwords.load(path, speller_of(), 1.5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "as on a GPU", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_wide_beam_finds_the_best_sum_of_all_three_scores(tmp_path, monkeypatch, seed, device):
+    speller, usable = speller_of("char"), [0, 3, 4, 5, 6]
+    automata = load(tmp_path, ARPA, speller=speller).graph, Hotwords.load(["BA", "A B"], speller, 1.0).automaton
+    fusions, generator = (Fusion(automata[0], 0.4, 3.0), Fusion(automata[1])), torch.manual_seed(seed)
+    added = cache(lambda tokens: sum(total(each, tokens, speller) for each in fusions))
+    paths, best, unguided = np.array(list(itertools.product(usable, repeat=4))), (), ()
+    while best == unguided:
+        log_probs, totals = torch.full((1, 4, 7), -1000.0), Counter()
+        log_probs[..., usable] = (2 * torch.randn(1, 4, 5, generator=generator)).log_softmax(2)
+        for labels, log_prob in zip(paths.tolist(), log_probs[0].numpy()[range(4), paths].sum(1), strict=True):
+            totals[tuple(label for label, _ in itertools.groupby(labels) if label)] += math.exp(log_prob)
+        best = max((math.log(probability) + added(tokens), tokens) for tokens, probability in totals.items())[1]
+        unguided = max(totals, key=totals.get)
+
+    if device == "as on a GPU":
+        monkeypatch.setattr(arrays, "library_for", lambda _: torch)
+    log_probs = log_probs.to("cuda" if device == "cuda" else "cpu")
+    fusions = Fusion(automata[0].to(log_probs.device), 0.4, 3.0), Fusion(automata[1].to(log_probs.device))
+    (found,) = beam_search(CtcScorer(lambda frames: frames), log_probs, [4], 625, fusions)
+    assert collapse_to_path(*(each.tolist() for each in found)).tokens == list(best)
+
+
+def test_tuning_goes_downhill_keeps_what_is_given_and_prefers_the_usual_on_a_tie():
+    def bowl(trials):
+        return [round(100 * abs(scale - 0.8) + 10 * abs(bonus - 4)) for scale, bonus in trials]
+
+    assert next(iter(search_weights(bowl, None, None))) == Weights(0.8, 4)
+    assert next(iter(search_weights(bowl, 0.25, None))) == Weights(0.25, 4)
+    assert next(iter(search_weights(lambda trials: [7] * len(trials), None, None))) == USUAL_WEIGHTS
