@@ -19,6 +19,7 @@ from benchmarks.measure import Cost, call, command
 
 RATE = 16_000
 _SHERPA_BATCH = 16
+_AMBIGUOUS_SECONDS = 2  # beside words that are the same as its own, a fault fits more than one place
 _SEARCHES = ("greedy_search", "ctc-greedy-search", "modified_beam_search")
 
 
@@ -163,8 +164,24 @@ def confidence(folder: Path) -> Iterator[str]:
         yield f"{method}: an AUC of {area:.3f} on {len(right)} right and {len(wrong)} wrong words"
 
 
+def _midpoints(exp: Path, clips: list[_Clip], edges: np.ndarray) -> np.ndarray:
+    """Of each word. Only a clip's span is known, so within it they are the model's, or else evenly spread."""
+    import recipe_guard
+
+    times = []
+    transcripts = recipe_guard.Recognizer(exp).transcribe([clip.samples for clip in clips])
+    for clip, transcript, (start, end) in zip(clips, transcripts, itertools.pairwise(edges), strict=True):
+        if len(transcript.words) == len(clip.words):
+            times += [start + (word.start + word.end) / 2 for word in transcript.words]
+        else:
+            times += np.linspace(start, end, 2 * len(clip.words) + 1)[1::2].tolist()
+    return np.array(times)
+
+
 def planted_faults(folder: Path) -> Iterator[str]:
     """In each speaker's joined utterances, the transcript lacks one sentence and has another that is not spoken."""
+    from rapidfuzz.distance import LCSseq
+
     from recipe_guard.common.files import read_jsonl
     from recipe_guard.data.text.kaldi_table import read_entries
 
@@ -175,37 +192,28 @@ def planted_faults(folder: Path) -> Iterator[str]:
         own = [clip for clip in clips if clip.speaker == speaker]
         edges = _join(own, source / f"{speaker}.wav")
         removed, before = draw.sample(range(len(own)), 2)
-        written = [[(word, number) for word in clip.words] * (number != removed) for number, clip in enumerate(own)]
-        written.insert(before, [(word, None) for word in draw.choice(clips).words])
-        truth[speaker] = edges, removed, before, list(itertools.chain(*written))
-        (source / f"{speaker}.txt").write_text(" ".join(word for word, _ in truth[speaker][-1]))
+        written = [clip.words * (number != removed) for number, clip in enumerate(own)]
+        written.insert(before, draw.choice(clips).words)
+        (source / f"{speaker}.txt").write_text(" ".join(itertools.chain(*written)))
+        truth[speaker] = own, edges, edges[removed : removed + 2].mean(), edges[before]
     command("segment", "--exp-dir", exp, source, out := folder / "segments")
 
-    texts, left_out = (
-        {e.key: e.value.split() for e in read_entries(out / "text")},
-        list(read_jsonl(out / "left_out.jsonl")),
-    )
+    texts = {entry.key: entry.value.split() for entry in read_entries(out / "text")}
     segments = [(entry.key, *entry.value.split()) for entry in read_entries(out / "segments")]
-    for speaker, (edges, removed, before, written) in truth.items():
-        gaps = [row for row in left_out if row["id"] == speaker]
-        lost = {row["words_before"] + n for row in gaps for n in range(len(row["text"].split()))}
-        kept = iter(clip for position, (_, clip) in enumerate(written) if position not in lost)
-        spoken, right = [clip for _, clip in written if clip is not None], 0
-        for name, _, start, end in (segment for segment in segments if segment[1] == speaker):
-            of_words = [next(kept) for _ in texts[name]]
-            for clip in set(of_words) - {None}:
-                # Only the clip's span is known. So its words are right if the segment has a like share of it.
-                share = (min(float(end), edges[clip + 1]) - max(float(start), edges[clip])) / np.diff(edges)[clip]
-                right += of_words.count(clip) * (
-                    share > 0 and abs(share * spoken.count(clip) - of_words.count(clip)) < 1
-                )
-        has_removed = any(
-            row["heard"] and row["start"] < edges[removed + 1] and row["end"] > edges[removed] for row in gaps
+    for speaker, (own, edges, removed_at, false_at) in truth.items():
+        spoken, times = np.array([word for clip in own for word in clip.words]), _midpoints(exp, own, edges)
+        pairs = [
+            (texts[name], spoken[(float(start) < times) & (times <= float(end))].tolist())
+            for name, recording, start, end in segments
+            if recording == speaker
+        ]
+        gaps = [row for row in read_jsonl(out / "left_out.jsonl") if row["id"] == speaker]
+        has_removed, has_false = (
+            any(row[key] and row["start"] - _AMBIGUOUS_SECONDS < at < row["end"] + _AMBIGUOUS_SECONDS for row in gaps)
+            for key, at in (("heard", removed_at), ("text", false_at))
         )
-        false = sum(clip is None for _, clip in written)
-        # Beside a word that is the same, either may be the one that is left out.
-        listed = sum(len(row["text"].split()) for row in gaps if row["start"] - 1 < edges[before] < row["end"] + 1)
         yield (
-            f"{speaker}: {right} of {len(spoken)} words in the right segments; listed: the removed sentence "
-            f"{has_removed}, {listed} words for the false one's {false}, {len(gaps)} stretches in all"
+            f"{speaker}: {sum(LCSseq.similarity(*pair) for pair in pairs)} of {len(spoken)} words in the right "
+            f"segments, {sum(text == said for text, said in pairs)} of {len(pairs)} segments exact; listed: the "
+            f"removed sentence {has_removed}, the false one {has_false}, {len(gaps)} stretches in all"
         )
