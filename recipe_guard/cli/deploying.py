@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from recipe_guard.common.options import EXISTING, FOLDER, Folders, takes
-from recipe_guard.data.options import ImportOptions
+from recipe_guard.data.options import ImportForModelOptions
 from recipe_guard.decode.options import METHODS, Averaging, GuidanceOptions, SearchOptions
 from recipe_guard.deploy.options import ModelSources, SegmentOptions
 
@@ -53,12 +53,12 @@ def transcribe(
 @click.argument("out", type=FOLDER)
 @takes(Folders, "exp_dir")
 @takes(SegmentOptions)
-@takes(ImportOptions)
+@takes(ImportForModelOptions)
 @takes(Averaging)
 @takes(ModelSources)
 def segment(
     options: SegmentOptions,
-    reading: ImportOptions,
+    reading: ImportForModelOptions,
     averaging: Averaging,
     sources: ModelSources,
     src: Path,

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from builders import RATE, WORDS_MODEL, kaldi_dir, ledger, wav
@@ -27,8 +29,9 @@ def test_faults_are_listed_and_the_rest_is_a_corpus(tmp_path):
     written = [*words[:30], *words[36:80], "NEVER", "SAID", "GO", "HERE", *words[80:]]
     wav(tmp_path / "talk.wav", samples)
     source = kaldi_dir(tmp_path / "src", wav_scp=["talk cat talk.wav |"], text=[f"talk {' '.join(written)}"])
-    said = segment("--max-segment-duration", 4, source, out := tmp_path / "out").out
-    assert "Kept 114 of 118 words" in said
+    done = segment("--max-segment-duration", 4, source, out := tmp_path / "out")
+    assert "Kept 114 of 118 words" in done.out
+    assert re.search("no token for .*'V'", done.err)
 
     missing, false = read_jsonl(out / "left_out.jsonl")
     assert (missing["code"], len(missing["heard"].split())) == ("not_written", 6)
@@ -48,8 +51,8 @@ def test_a_long_segment_keeps_its_recordings_times_and_channel(tmp_path):
     path = wav(tmp_path / "call.wav", np.stack([0 * samples, samples], 1))
     files = {"segments": [f"side call {edges[8]} -1 1"], "utt2spk": ["side ann"], "wav_scp": [f"call {path}"]}
     source = kaldi_dir(tmp_path / "src", text=[f"side {', '.join(words[8:]).lower()}."], **files)
-    assert "--normalize-text" in segment(source, tmp_path / "out", code=1).err
-    segment("--normalize-text", "upper", "--max-segment-duration", 30, source, tmp_path / "out")
+    assert "--normalize-text upper" in segment("--normalize-text", "false", source, tmp_path / "out", code=1).err
+    segment("--max-segment-duration", 30, source, tmp_path / "out")
     ((name, (recording, start, end, channel)),) = table(tmp_path / "out/segments").items()
     assert (recording, channel, table(tmp_path / "out/spk2utt")) == ("call", "1", {"ann": [name]})
     assert (float(start), float(end)) == pytest.approx((edges[8], edges[-1]), abs=0.2)

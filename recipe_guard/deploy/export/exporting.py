@@ -42,7 +42,8 @@ class Exporter:
         self._usage = Usage(tail_seconds, "<0x00>" in model.tokenizer.pieces, options.num_threads)
 
     def run(self, out_dir: Path, test_sets: Sequence[tuple[DataDir, str]]) -> None:
-        log.info(f"Exporting the weights of {', '.join(path.name for path in self._model.checkpoints)}.")
+        first, last = (self._model.checkpoints[end].name for end in (0, -1))
+        log.info(f"Exporting the weights of {first if first == last else f'{first} to {last}'}.")
         with staging(out_dir) as scratch:
             self.write_files(scratch)
             record = self._describe(scratch)

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from recipe_guard.common.console import hours, plural, progress
+from recipe_guard.common.console import hours, plural, progress, some
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.faults import Unusable, rejected
 from recipe_guard.common.files import FORMAT_VERSION, Json, write_jsonl
@@ -19,6 +19,7 @@ from recipe_guard.data.options import ImportOptions
 from recipe_guard.data.sources.audio_files import as_id
 from recipe_guard.data.sources.formats import read_source
 from recipe_guard.data.sources.utterance import Utterance, judge_span
+from recipe_guard.data.text.model_text import suitable_normalization, trained_normalization, unknown_characters
 from recipe_guard.data.text.normalize import is_turkish, normalize
 from recipe_guard.data.text.scripts import split_units
 from recipe_guard.decode.trained_model import TrainedModel
@@ -46,7 +47,7 @@ def segment_corpus(
     if "ctc" not in model.heads:
         raise UsageError("Segmenting needs a CTC head, and this model has only a transducer. Name another --exp-dir.")
     utterances = read_source(source, reading)
-    _prepare_texts(utterances, reading, model)
+    _prepare_texts(utterances, reading.normalize_case, model)
     result = _Result()
     for utterance, waveform in progress(_with_audio(utterances, reading), "Segmenting", len(utterances)):
         try:
@@ -67,19 +68,26 @@ def segment_corpus(
     return summary
 
 
-def _prepare_texts(utterances: Sequence[Utterance], reading: ImportOptions, model: TrainedModel) -> None:
-    turkish = is_turkish(utterance.text for utterance in utterances)
-    unknown = total = 0
+def _prepare_texts(utterances: Sequence[Utterance], case: str | None, model: TrainedModel) -> None:
+    tokenizer, turkish = model.tokenizer, is_turkish(utterance.text for utterance in utterances)
+    if case == "auto":  # a corpus that came normalised was trained on without the flag
+        exp_dir = model.checkpoints[-1].parent
+        case = trained_normalization(exp_dir, tokenizer.pieces) or suitable_normalization(tokenizer.pieces)
+        log.info(f"The transcripts are read with --normalize-text {case or 'false'}.")
     for utterance in utterances:
-        text = normalize(utterance.text, reading.normalize_case, turkish) if reading.normalize_case else utterance.text
+        text = normalize(utterance.text, case, turkish) if case else utterance.text
         utterance.text = unicodedata.normalize("NFC", text)
-        (tokens,) = model.tokenizer.encode([utterance.text])
-        unknown, total = unknown + tokens.count(model.tokenizer.unknown_id), total + len(tokens)
-    if unknown > _MOST_UNKNOWN_SHARE * total:
+    tokens = [token for utterance in utterances for token in tokenizer.encode([utterance.text])[0]]
+    if (unknown := tokens.count(tokenizer.unknown_id)) > _MOST_UNKNOWN_SHARE * len(tokens):
+        advice = "Is it a model of their language?" if case else "Pass --normalize-text upper, or lower."
         raise RecipeError(
-            f"The model's tokenizer does not know {unknown:,} of the transcripts' {plural(total, 'token')}. If they "
-            "differ from its training text in case or punctuation, pass --normalize-text upper, or lower."
+            f"The model's tokenizer does not know {unknown:,} of the transcripts' {plural(len(tokens), 'token')}. "
+            + advice
         )
+    if unknown:
+        characters = unknown_characters((utterance.text for utterance in utterances), tokenizer.pieces)
+        shown = some([repr(character) for character, _ in characters.most_common()])
+        log.warning(f"The model has no token for {shown}, so words with them are likely to be left out.")
 
 
 def _with_audio(utterances: Sequence[Utterance], reading: ImportOptions) -> Iterator[tuple[Utterance, Waveform | None]]:
