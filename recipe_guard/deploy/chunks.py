@@ -14,6 +14,7 @@ from recipe_guard.data.audio.channels import Samples
 from recipe_guard.data.audio.fbank import fbank_blocks
 from recipe_guard.decode.token_path import TokenPath
 from recipe_guard.decode.trained_model import plan_chunks
+from recipe_guard.deploy.fast_fbank import fast_fbank
 from recipe_guard.deploy.waveforms import Waveform
 
 _SECONDS_WORTH_A_BAR = 600
@@ -34,7 +35,7 @@ class Chunk:
 
 
 def read_chunks(waveform: Waveform, chunk_frames: int) -> Iterator[Chunk]:
-    blocks = fbank_blocks(waveform.read, waveform.samples)
+    blocks = fbank_blocks(waveform.read, waveform.samples, fast_fbank)
     plan = plan_chunks(num_frames(waveform.seconds), chunk_frames)
     held, held_from, previous_stop = np.zeros((0, NUM_MEL_BINS), np.float32), 0, 0
     for span, _ in progress(plan, "Chunks", len(plan)) if waveform.seconds > _SECONDS_WORTH_A_BAR else plan:

@@ -93,12 +93,16 @@ def test_memory_does_not_hold_the_features_of_a_long_file(tmp_path):
         tracemalloc.stop()
 
 
-def test_chunks_have_the_features_of_the_whole():
-    whole = fbank(samples := spoken(90)[1])
+@pytest.mark.parametrize("length", [1, 399, 479, 480, 481, 30 * RATE + 80, 50 * RATE])
+def test_chunks_have_lhotses_features_of_the_whole(length):
+    samples = spoken(90)[1][4000:][:length] + np.float32(0.01)
+    samples[8000:12000] = 0
+    whole = fbank(samples)
     with open_waveform(samples, RATE) as waveform:
         chunks = list(read_chunks(waveform, 803))
-    assert all(np.array_equal(each.features, whole[4 * each.start :][:803]) for each in chunks)
-    assert np.array_equal(np.concatenate([each.new_loudness for each in chunks]), whole.mean(1))
+    for each in chunks:
+        np.testing.assert_allclose(each.features, whole[4 * each.start :][:803], atol=0.01)
+    np.testing.assert_allclose(np.concatenate([each.new_loudness for each in chunks]), whole.mean(1), atol=1e-3)
 
 
 @given(st.integers(0, 10**6), st.integers(7, 15))

@@ -15,7 +15,7 @@ Array = NDArray[np.float32]
 
 BLOCK_FRAMES = 3000  # a multiple of the 500 frames in which lhotse stores a matrix
 _MARGIN_FRAMES = 2  # a 25 ms window reaches less far than this beyond its own 10 ms
-_WINDOW_SAMPLES = 400
+WINDOW_SAMPLES = 400
 
 
 @cache
@@ -23,16 +23,22 @@ def _extractor() -> Fbank:
     return Fbank(FbankConfig(num_filters=NUM_MEL_BINS, sampling_rate=SAMPLE_RATE))
 
 
-def fbank_blocks(read: Callable[[int, int], Array], num_samples: int) -> Iterator[Array]:
+def _by_lhotse(samples: Array) -> Array:
+    return np.asarray(_extractor().extract(samples, SAMPLE_RATE))
+
+
+def fbank_blocks(
+    read: Callable[[int, int], Array], num_samples: int, extract: Callable[[Array], Array] = _by_lhotse
+) -> Iterator[Array]:
     """`read(first, last)` gives samples. Even the shortest audio yields a frame."""
     frames = max(1, (num_samples + FRAME_SAMPLES // 2) // FRAME_SAMPLES)
     for start in range(0, frames, BLOCK_FRAMES):
         stop = min(start + BLOCK_FRAMES, frames)
         first = max(start - _MARGIN_FRAMES, 0)
         samples = read(first * FRAME_SAMPLES, min((stop + _MARGIN_FRAMES) * FRAME_SAMPLES, num_samples))
-        if num_samples < _WINDOW_SAMPLES:
-            samples = np.pad(samples, (0, _WINDOW_SAMPLES - num_samples))
-        yield _extractor().extract(samples, SAMPLE_RATE)[start - first : stop - first]
+        if num_samples < WINDOW_SAMPLES:
+            samples = np.pad(samples, (0, WINDOW_SAMPLES - num_samples))
+        yield extract(samples)[start - first : stop - first]
 
 
 def fbank(samples: Array) -> Array:

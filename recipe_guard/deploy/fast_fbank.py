@@ -1,0 +1,38 @@
+"""lhotse's `Fbank` within rounding, in a third of the time. For a small model, it would cost as much as the encoder."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from lhotse import FbankConfig
+from lhotse.features.kaldi.layers import create_frame_window, get_mel_banks
+from torch import Tensor
+from torch.nn import functional
+
+from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.data.audio.channels import Samples
+from recipe_guard.data.audio.fbank import WINDOW_SAMPLES
+
+_CONFIG = FbankConfig()
+_FFT_SAMPLES = 512
+
+
+@cache
+def _window_and_filters() -> tuple[Tensor, Tensor]:
+    filters, _ = get_mel_banks(NUM_MEL_BINS, _FFT_SAMPLES, SAMPLE_RATE, _CONFIG.low_freq, _CONFIG.high_freq)
+    return create_frame_window(WINDOW_SAMPLES, _CONFIG.window_type), functional.pad(filters, (0, 1)).T.contiguous()
+
+
+def fast_fbank(samples: Samples) -> Samples:
+    window, filters = _window_and_filters()
+    count = (len(samples) + FRAME_SAMPLES // 2) // FRAME_SAMPLES
+    signal = torch.from_numpy(np.pad(samples, ((WINDOW_SAMPLES - FRAME_SAMPLES) // 2, WINDOW_SAMPLES), "symmetric"))
+    # Once for all frames. That differs only in each frame's first sample, where the window is zero.
+    emphasised = signal.sub(signal.roll(1), alpha=_CONFIG.preemph_coeff)
+    plain, framed = (each.unfold(0, WINDOW_SAMPLES, FRAME_SAMPLES)[:count] for each in (signal, emphasised))
+    frames = signal.new_zeros(count, _FFT_SAMPLES)
+    offsets = plain.mean(1, keepdim=True) * (1 - _CONFIG.preemph_coeff)
+    torch.sub(framed, offsets, out=frames[:, :WINDOW_SAMPLES]).mul_(window)
+    real, imaginary = torch.view_as_real(torch.fft.rfft(frames)).square_().unbind(2)
+    energies = ((real + imaginary) @ filters).clamp_(min=torch.finfo(torch.float32).eps)
+    return np.asarray(energies.log_().numpy())
