@@ -132,4 +132,4 @@ def test_icefalls_own_finetune_script_mixes_in_its_corpus_and_names_what_stays_r
     done = run(*command)
     assert "random weights: decoder, encoder_embed, joiner" in done.err
     assert checkpoint(tmp_path / "epoch-1.pt")["batch_idx_train"] > 1
-    print(done.err)
+    assert "Left out of train: 11 utterances" in done.err
