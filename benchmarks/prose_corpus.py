@@ -62,3 +62,9 @@ def _speak(sentences: list[str], folder: Path) -> None:
         for entries, value in zip(files.values(), (path, sentence, voice), strict=True):
             entries.append((name, value))
     write_kaldi_dir(folder, files)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("Usage: PROSE_TEXT=FILE python -m benchmarks.prose_corpus OUT")
+    make(Path(sys.argv[1]))
