@@ -33,7 +33,6 @@ BENCHMARKS = {
     "lm": language_models.beside_kaldi,
     "scoring": scoring.long_and_many,
     "compare": scoring.paired_bootstrap,
-    "false-alarms": scoring.false_alarms,
     "loss": loss.beside_k2,
     "gpu": gpu.zipformer,
     "shar": shar.streaming,

@@ -50,19 +50,3 @@ def paired_bootstrap(folder: Path) -> Iterator[str]:
     theirs = call(_kaldialign_pair, folder / "ref", folder / "a", folder / "b")
     chance = json.loads(ours.output)["chance_b_better"]
     yield f"{len(refs):,} utterances: ours {ours}, chance {chance:.1%}; kaldialign {theirs}, chance {theirs.output}"
-
-
-def false_alarms(_: Path) -> Iterator[str]:
-    """Two systems with the same error rate on each utterance. Utterances differ in length and difficulty."""
-    import numpy as np
-
-    from recipe_guard.scoring.bootstrap import Change, Difference
-
-    draw, trials = np.random.default_rng(1), 1000
-    for utterances, rate in [(12, 0.2), (77, 0.02), (130, 0.07), (500, 0.1)]:
-        different = 0
-        for _trial in range(trials):
-            words, rates = draw.integers(1, 13, utterances), np.minimum(draw.gamma(0.7, rate / 0.7, utterances), 1)
-            rows = zip(*draw.binomial(words, rates, (2, utterances)).tolist(), words.tolist(), strict=True)
-            different += Difference.of([Change(*row) for row in rows]).verdict != "unclear"
-        yield f"{utterances} utterances at a WER of {rate:.0%}: called different in {different} of {trials:,} trials"

@@ -13,9 +13,11 @@ from torch import Tensor
 
 Array: TypeAlias = Any
 
+_MOST_TO_PICK_ONE_BY_ONE = 8  # argmax is vectorised on a CPU, and topk is not
 
-def library_for(device: torch.device) -> ModuleType:
-    return np if device.type == "cpu" else torch
+
+def is_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
 
 
 def library_of(array: Array) -> ModuleType:
@@ -23,16 +25,32 @@ def library_of(array: Array) -> ModuleType:
 
 
 def as_array(tensor: Tensor) -> Array:
-    """Without a copy, as is `torch.as_tensor` for the way back."""
-    return tensor.numpy() if library_for(tensor.device) is np else tensor
+    """Without a copy, as is the way back."""
+    return tensor.numpy() if is_on_host(tensor) else tensor
+
+
+def as_tensor(array: Array) -> Tensor:
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
 
 
 def to_host(array: Array) -> NDArray[Any]:
     """This waits for the device."""
-    return torch.as_tensor(array).cpu().numpy()
+    return as_tensor(array).cpu().numpy()
 
 
 def top(array: Array, count: int) -> tuple[Array, Array]:
     """The highest values along the last axis, falling, and their places."""
-    values, places = torch.as_tensor(array).topk(count)
+    values, places = as_tensor(array).topk(count)
     return as_array(values), as_array(places)
+
+
+def take_top(matrix: Array, count: int) -> tuple[Array, Array]:
+    """As `top`, but it may spoil the matrix."""
+    if library_of(matrix) is torch or count > _MOST_TO_PICK_ONE_BY_ONE:
+        return top(matrix, count)
+    rows, values, places = np.arange(len(matrix)), [], []
+    for _ in range(count):
+        places.append(best := matrix.argmax(1))
+        values.append(matrix[rows, best])
+        matrix[rows, best] = -np.inf
+    return np.array(values).T, np.array(places).T

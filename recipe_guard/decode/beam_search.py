@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from recipe_guard.decode.arrays import Array, as_array, library_of, to_host, top
+from recipe_guard.decode.arrays import Array, as_array, library_of, take_top, to_host, top
 from recipe_guard.decode.automaton import Fusion
 
 _HASH_FACTOR = 0x5851F42D4C957F2D  # of Knuth's 64-bit generator
@@ -49,11 +49,11 @@ def beam_search(
     by_time, lengths = as_array(frames[order].transpose(0, 1).unsqueeze(2)), [lengths[row] for row in order]
     beams = _Beams(scorer, fusions, len(order), beam_size, frames.device)
     steps: list[_Step] = []
-    winners = []
-    for row in reversed(range(len(order))):
-        steps += map(beams.extend, by_time[len(steps) : lengths[row], : row + 1])
-        winners.append(beams.end_last())
-    found = _trace_back(steps, library_of(winners[0]).concatenate(winners[::-1]), lengths)
+    live = len(lengths)
+    while live:
+        steps += map(beams.extend, by_time[len(steps) : lengths[live - 1], :live])
+        beams.keep_first(live := lengths.index(len(steps)))
+    found = _trace_back(steps, beams.winners(), lengths)
     return [found[place] for place in np.argsort(order)]
 
 
@@ -70,6 +70,7 @@ class _Beams:
         self._scores = as_array(torch.where(places % size == 0, 0.0, -math.inf))
         self._contexts = self._hashes = as_array(torch.zeros_like(places))  # a hash stands for the tokens so far
         self._states = [self._contexts + fusion.automaton.start for fusion in fusions]
+        self._ended: list[list[Array]] = []
 
     def extend(self, frames: Array) -> _Step:
         choose = self._choose_with_fusion if self._fusions else self._choose
@@ -81,19 +82,22 @@ class _Beams:
         self._scores = self._merge(scores - scores[:, :1], self._hashes + self._contexts)
         return step
 
-    def end_last(self) -> Array:
-        """Drop the last utterance, and return the place of its best hypothesis."""
-        endings = (fusion.finish(states[-1:]) for fusion, states in zip(self._fusions, self._states, strict=True))
-        scores = sum(endings, self._scores[-1:])
-        winner = self._firsts[-1] + self._merge(scores - scores.max(), self._hashes[-1:]).argmax()
-        self._firsts, self._scores, self._contexts, self._hashes, *self._states = (
-            each[:-1] for each in (self._firsts, self._scores, self._contexts, self._hashes, *self._states)
-        )
-        return winner
+    def keep_first(self, count: int) -> None:
+        """The other utterances have ended."""
+        columns = self._firsts, self._scores, self._contexts, self._hashes, *self._states
+        self._ended.append([each[count:] for each in columns])
+        self._firsts, self._scores, self._contexts, self._hashes, *self._states = (each[:count] for each in columns)
+
+    def winners(self) -> Array:
+        """The place of each utterance's best hypothesis, once all have ended."""
+        firsts, scores, _, hashes, *states = map(self._xp.concatenate, zip(*self._ended[::-1], strict=True))
+        scores = sum((fusion.finish(own) for fusion, own in zip(self._fusions, states, strict=True)), scores)
+        return firsts[:, 0] + self._merge(scores - self._xp.amax(scores, 1)[:, None], hashes).argmax(1)
 
     def _choose(self, log_probs: Array) -> tuple[Array, _Step]:
         scores, chosen = self._best_of(totals := log_probs + self._scores[:, :, None])
-        log_probs = self._xp.broadcast_to(log_probs, totals.shape)
+        if log_probs.shape != totals.shape:
+            log_probs = self._xp.broadcast_to(log_probs, totals.shape)
         return scores, _Step(chosen // log_probs.shape[2], chosen % log_probs.shape[2], log_probs.take(chosen))
 
     def _choose_with_fusion(self, log_probs: Array) -> tuple[Array, _Step]:
@@ -112,14 +116,15 @@ class _Beams:
 
     def _best_of(self, totals: Array) -> tuple[Array, Array]:
         """Each utterance's highest of (B, beam, labels), and their places in the whole array."""
-        scores, chosen = top(totals.reshape(len(totals), -1), self._size)
+        scores, chosen = take_top(totals.reshape(len(totals), -1), self._size)
         return scores, chosen + self._firsts * totals.shape[2]
 
     def _merge(self, scores: Array, identities: Array) -> Array:
         """The first of equal hypotheses gets the sum of their probabilities, and the others nothing."""
-        first_equal = ((identities[:, :, None] == identities[:, None, :]) * 1).argmax(2)
-        goes_to = first_equal[:, :, None] == self._ranks
-        return self._xp.log((goes_to * self._xp.exp(scores)[:, :, None]).sum(1))
+        xp, is_equal = self._xp, identities[:, :, None] == identities[:, None, :]
+        shares = xp.asarray(is_equal, dtype=scores.dtype)
+        sums = (shares @ xp.exp(scores)[:, :, None])[:, :, 0]
+        return xp.log(sums * (shares.argmax(2) == self._ranks))
 
 
 def _trace_back(steps: list[_Step], winners: Array, lengths: Sequence[int]) -> list[FrameLabels]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from recipe_guard.common.feasibility import BLANK_ID
-from recipe_guard.decode.arrays import Array, as_array
+from recipe_guard.decode.arrays import Array, as_array, as_tensor
 from recipe_guard.decode.token_path import TokenPath
 
 
@@ -18,7 +18,7 @@ class CtcScorer:
         self._log_probs = log_probs
 
     def log_probs(self, frames: Array, contexts: Array) -> Array:
-        return as_array(self._log_probs(torch.as_tensor(frames)))
+        return as_array(self._log_probs(as_tensor(frames)))
 
     def advance(self, contexts: Array, labels: Array) -> tuple[Array, Array]:
         return labels, (labels != BLANK_ID) & (labels != contexts)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from recipe_guard.common.feasibility import BLANK_ID
-from recipe_guard.decode.arrays import Array, as_array, library_of, to_host
+from recipe_guard.decode.arrays import Array, as_array, as_tensor, library_of, to_host
 from recipe_guard.decode.automaton import Fusion
 from recipe_guard.decode.beam_search import beam_search
 from recipe_guard.decode.predictor import Predictor
@@ -63,13 +63,14 @@ class TransducerSearch:
         return self._predictor.advance(contexts, labels)
 
     def _logits(self, frames: Array, contexts: Array) -> Tensor:
-        return self._head.output(torch.as_tensor(library_of(frames).tanh(frames + self._predictor(contexts))))
+        hidden = frames + self._predictor(contexts)
+        return self._head.output(as_tensor(library_of(hidden).tanh(hidden, out=hidden)))
 
     def _loop_over_labels(
         self, windows: Array, places: Array, ends: Array, contexts: Array, steps: int
     ) -> tuple[Array, Array, tuple[Array, ...]]:
         """The new places and contexts, and the place, label and log probability of what each step stopped at."""
-        xp, device, stops = library_of(places), torch.as_tensor(places).device, []
+        xp, device, stops = library_of(places), as_tensor(places).device, []
         rows, offsets = (as_array(torch.arange(size, device=device)) for size in (len(places), _WINDOW_FRAMES))
         is_last = offsets == _WINDOW_FRAMES - 1
         for _ in range(steps):
@@ -81,7 +82,7 @@ class TransducerSearch:
             places, contexts = xp.minimum(places + 1, ends), self.advance(contexts, labels)[0]
         at, labels, logits = map(xp.stack, zip(*stops, strict=True))
         is_token = (labels != BLANK_ID) & (at < ends)
-        log_probs = torch.as_tensor(logits[is_token]).log_softmax(1).amax(1)
+        log_probs = as_tensor(logits[is_token]).log_softmax(1).amax(1)
         return places, contexts, tuple(map(to_host, (at[is_token], labels[is_token], log_probs)))
 
 

@@ -271,7 +271,7 @@ def test_a_wide_beam_finds_the_best_sum_of_all_three_scores(tmp_path, monkeypatc
         unguided = max(totals, key=totals.get)
 
     if device == "as on a GPU":
-        monkeypatch.setattr(arrays, "library_for", lambda _: torch)
+        monkeypatch.setattr(arrays, "is_on_host", lambda _: False)
     log_probs = log_probs.to("cuda" if device == "cuda" else "cpu")
     fusions = Fusion(automata[0].to(log_probs.device), 0.4, 3.0), Fusion(automata[1].to(log_probs.device))
     (found,) = beam_search(CtcScorer(lambda frames: frames), log_probs, [4], 625, fusions)

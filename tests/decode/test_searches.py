@@ -109,7 +109,7 @@ def test_greedy_and_a_beam_of_one_go_frame_by_frame_and_no_search_depends_on_the
         monkeypatch.setattr(predictor, "_MOST_VALUES_IN_ADVANCE", 0)
         monkeypatch.setattr(predictor, "_MOST_VALUES_KEPT", 8 * 20)
     if way == "as on a GPU":
-        monkeypatch.setattr(arrays, "library_for", lambda _: torch)
+        monkeypatch.setattr(arrays, "is_on_host", lambda _: False)
     head, encoded, lengths = random_head(seed, 6), torch.randn(4, 300, 8), [17, 1, 300, 9]
     head.output.bias[0] = seed  # from a token at most frames to a token at few
     search, alone = search_of(head), [encoded[row, :length] for row, length in enumerate(lengths)]
