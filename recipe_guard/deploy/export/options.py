@@ -1,6 +1,8 @@
 """What a user can ask of an export. Imports no torch."""
 
 import importlib.util
+import shlex
+import sys
 from dataclasses import dataclass
 
 from recipe_guard.common.errors import UsageError
@@ -20,4 +22,5 @@ class ExportOptions:
 
 def require_export_extra() -> None:
     if absent := [name for name in ("onnx", "onnxruntime", "sherpa_onnx") if not importlib.util.find_spec(name)]:
-        raise UsageError(f"Exporting needs {', '.join(absent)}. Run: pip install 'recipe-guard[export]'")
+        command = f"{shlex.quote(sys.executable)} -m pip install 'recipe-guard[export]'"  # run.sh activates no venv
+        raise UsageError(f"Exporting needs {', '.join(absent)}. Run: {command}")
