@@ -96,7 +96,8 @@ def _sherpa(export: str, head: str, folder: str, threads: str) -> None:
 
 def beside_sherpa(folder: Path) -> Iterator[str]:
     exp, clips = _model_and_clips(folder)
-    command("export", "--exp-dir", exp, "--out-dir", folder / "export")
+    printed = command("export", "--exp-dir", exp, "--out-dir", folder / "export").output
+    yield from itertools.takewhile(bool, printed.splitlines())  # the comparisons
     (audio := folder / "audio").mkdir()
     for number, clip in enumerate(files := _repeated(clips, 60 * float(os.environ.get("DEPLOY_MINUTES", 60)))):
         sf.write(audio / f"{number:05}.wav", clip.samples, RATE)
