@@ -39,10 +39,10 @@ def children_of(command):
 def _die_halfway_through_a_save(number):
     save, count = torch.save, iter(range(1, 1000))
 
-    def dying(content, path):
-        save(content, path)
+    def dying(content, file):
+        save(content, file)
         if next(count) == number:
-            os.truncate(path, 1000)
+            file.truncate(1000)
             os.kill(os.getpid(), signal.SIGKILL)
 
     torch.save = dying
