@@ -28,7 +28,8 @@ def read_run(exp_dir: Path) -> tuple[ModelSettings, int, str]:
 
 
 def is_icefalls(path: Path) -> bool:
-    return b"batch_idx_train" in _pickled_keys(path) and not is_ours(path)
+    keys = _pickled_keys(path)
+    return b"batch_idx_train" in keys and b"model_settings" not in keys and b"tokenizer_fingerprint" not in keys
 
 
 def is_ours(path: Path) -> bool:

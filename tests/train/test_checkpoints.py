@@ -171,7 +171,8 @@ def test_a_loader_that_dies_with_a_batch_in_hand_is_explained_too(prepared, tmp_
 def test_a_finished_run_does_not_pass_for_one_on_other_data(data, tmp_path):
     command = "train", "--data-dir", data, "--exp-dir", tmp_path / "exp", "--num-epochs", 1
     run(*command)
-    assert "All 1 epochs are trained" in run(*command, "--max-duration", 5).err
+    assert "All 1 epochs are trained" in run(*command).err
+    assert "with --max-duration auto, not 5" in run(*command, "--max-duration", 5, code=1).err
     (tmp_path / "exclude").write_text("train-001\n")
     run("limits", "--data-dir", data, "--exclude", tmp_path / "exclude")
     assert "the data now has 89 utterances" in run(*command, code=1).err
