@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from recipe_guard.common.feasibility import BLANK_ID
 from recipe_guard.models.conformer import Conformer, Subsampling
 from recipe_guard.models.settings import ModelSettings
-from recipe_guard.models.transducer import Transducer, token_classifier
+from recipe_guard.models.transducer import Transducer, expect_blank
 
 
 class AsrModel(nn.Module):
@@ -21,7 +21,7 @@ class AsrModel(nn.Module):
         if "transducer" in settings.heads:
             self.transducer = Transducer(size.dim, size.joiner_dim, settings.vocab_size, settings.context_size)
         if "ctc" in settings.heads:
-            self.ctc = token_classifier(size.dim, settings.vocab_size)
+            self.ctc = expect_blank(nn.Linear(size.dim, settings.vocab_size))
 
     def ctc_log_probs(self, encoded: Tensor) -> Tensor:
         return self.ctc(encoded).float().log_softmax(-1)

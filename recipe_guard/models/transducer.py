@@ -14,14 +14,13 @@ _INITIAL_ODDS_OF_BLANK = 7
 _PRUNE_RANGE = 5
 
 
-def token_classifier(dim: int, vocab_size: int) -> nn.Linear:
-    """An output layer that starts out expecting blank, as most frames are.
+def expect_blank(layer: nn.Linear) -> nn.Linear:
+    """Have an output layer start out expecting blank, as most frames are.
 
     Left to learn that, the encoder does so by making all its frames alike, and takes many epochs to recover.
     """
-    layer = nn.Linear(dim, vocab_size)
     with torch.no_grad():
-        layer.bias[BLANK_ID] = math.log(_INITIAL_ODDS_OF_BLANK * vocab_size)
+        layer.bias[BLANK_ID] = math.log(_INITIAL_ODDS_OF_BLANK * layer.out_features)
     return layer
 
 
@@ -33,8 +32,8 @@ class Transducer(nn.Module):
         self.context = nn.Linear(context_size * dim, dim)
         self.encoder_projection = nn.Linear(encoder_dim, dim)
         self.decoder_projection = nn.Linear(dim, dim)
-        self.output = token_classifier(dim, vocab_size)
-        self.simple_am = token_classifier(encoder_dim, vocab_size)
+        self.output = expect_blank(nn.Linear(dim, vocab_size))
+        self.simple_am = expect_blank(nn.Linear(encoder_dim, vocab_size))
         self.simple_lm = nn.Linear(dim, vocab_size)
 
     def decoder(self, contexts: Tensor) -> Tensor:

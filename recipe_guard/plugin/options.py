@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from recipe_guard.common.options import COUNT, EXISTING_FILE, automatic, option
+from recipe_guard.common.options import COUNT, EXISTING_FILE, automatic, option, switch
 from recipe_guard.guards.options import StepOptions
 from recipe_guard.models.options import Finetuning
 from recipe_guard.scoring.options import CoverageOptions
@@ -31,6 +31,7 @@ class ExecOptions(CoverageOptions, PluginOptions):
     limits: Path | None = option(None, EXISTING_FILE, "A limits.json, in place of the recipe's duration filter.")
     warm_step: int | None = option(None, COUNT, "Steps of warm-up, in place of the script's own.", metavar="N")
     spec_aug_start_epoch: int | None = option(None, COUNT, "The first epoch with SpecAugment.", metavar="N")
+    expect_blank: bool = switch(False, "Start a new model's output layers with a bias for blank.")
     finetuning: Finetuning = field(default_factory=Finetuning)
     progress: bool = option(
         False, bool, "Show the error rate on --dev-cuts and the time left, and not the script's log.", is_flag=True

@@ -68,6 +68,7 @@ def fit_schedule(work: Workload, max_duration: float, defaults: Flags, is_finetu
         if (warm_step := math.ceil(_WARM_UP_SHARE * steps)) < _RECIPES_OWN_WARM_STEP:
             first_masked_step = max(warm_step, sizing.FEWEST_STEPS_BEFORE_MASKING)
             ours = {"--warm-step": warm_step, "--spec-aug-start-epoch": first_masked_step // per_epoch + 1}
+            ours["--expect-blank"] = True
     if is_finetuning:
         # A low and nearly flat rate, with the model's own schedules at their end from the second batch on.
         its |= {"--lr-batches": steps, "--lr-epochs": work.epochs, "--ref-duration": _rounded(1 / _REFERENCE_BATCHES)}

@@ -68,6 +68,14 @@ def test_spec_augment_waits_for_its_epoch(prepared, tmp_path):
     assert losses["late"][-1] != losses["never"][-1]
 
 
+def test_only_the_output_layers_start_out_expecting_blank(prepared, tmp_path):
+    flags = "--num-epochs", 1, "--max-duration", 100, "--base-lr", 1e-9
+    train_toy(prepared, tmp_path, *flags, guards=("--expect-blank", "true"))
+    weights = checkpoint(tmp_path / "epoch-1.pt")["model"]
+    biased = {name for name, bias in weights.items() if name.endswith(".bias") and bias[0] > 3}
+    assert biased == {"simple_am_proj.bias", "joiner.bias", "ctc_output.bias"}
+
+
 def test_a_resumed_run_keeps_its_plan_and_the_users_flags_win(prepared, tmp_path):
     recipe = shutil.copytree(TOY.parents[3], tmp_path / "checkout") / TOY.relative_to(TOY.parents[3])
     eden = "".join(f'    parser.add_argument("{flag}", type=float, default=7500)\n' for flag in list(EDEN)[1:4])

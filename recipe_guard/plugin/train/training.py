@@ -19,7 +19,7 @@ from recipe_guard.plugin.script.patching import Arguments, Script
 from recipe_guard.plugin.train.checkpoints import guard_checkpoints
 from recipe_guard.plugin.train.cpu_ranks import allow_ranks_on_a_cpu
 from recipe_guard.plugin.train.cuts import ScriptCuts
-from recipe_guard.plugin.train.initial_weights import report_random_parts, start_from_base
+from recipe_guard.plugin.train.initial_weights import report_random_parts, set_initial_weights
 from recipe_guard.plugin.train.loaders import TrainingLoaders
 from recipe_guard.plugin.train.musan import do_without_musan
 from recipe_guard.plugin.train.progress import ScriptProgress
@@ -104,8 +104,8 @@ class Training:
     def _begin_training(self, arguments: Arguments) -> None:
         """Before the first epoch of this start."""
         state, model = self._state, arguments["model"]
-        if self._options.finetuning and not state.params.get("batch_idx_train"):
-            start_from_base(self._options.finetuning, arguments)
+        if not state.params.get("batch_idx_train"):
+            set_initial_weights(self._options, arguments)
         if state.rules.ranks.rank == 0 and state.history:
             forget_choice(state.exp_dir)
             rate = next((state.params[name] for name in ("base_lr", "initial_lr", "lr") if name in state.params), None)
