@@ -24,4 +24,5 @@ if [[ $venv == "$root/.venv" ]]; then
   lint-imports --no-cache
   shellcheck --external-sources ./*.sh local/*.sh egs/*/ASR/*.sh tests/run.sh .ci/run
 fi
+python -m compileall -q recipe_guard # under PYTHONDONTWRITEBYTECODE, each command of each test would compile it
 pytest --numprocesses auto --maxprocesses 8 "$@"

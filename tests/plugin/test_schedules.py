@@ -69,7 +69,7 @@ def test_spec_augment_waits_for_its_epoch(prepared, tmp_path):
 
 
 def test_only_the_output_layers_start_out_expecting_blank(prepared, tmp_path):
-    flags = "--num-epochs", 1, "--max-duration", 100, "--base-lr", 1e-9
+    flags = "--num-epochs", 1, "--max-duration", 100, "--lr", 1e-9
     train_toy(prepared, tmp_path, *flags, guards=("--expect-blank", "true"))
     weights = checkpoint(tmp_path / "epoch-1.pt")["model"]
     biased = {name for name, bias in weights.items() if name.endswith(".bias") and bias[0] > 3}
