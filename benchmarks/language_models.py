@@ -1,12 +1,13 @@
 """Building a trigram model's graph and decoding with it, beside Kaldi's libraries.
 
 SEARCH_RUN names a folder with the data/ and exp/ of a finished run with both heads, and LM_TEXT a text that is written
-as its transcripts are.
+as its transcripts are. The weights are those that `decode --lm` last tuned there for that text, or else the usual ones.
 """
 
 import importlib.util
 import os
 import resource
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import call
-
-_HLG_SCALES = (0.3, 0.45, 0.6, 0.8, 1.0)
 
 
 def _build(text: str, bpe_model: str, exp_dir: str) -> Any:
@@ -62,10 +61,8 @@ def beside_kaldi(folder: Path) -> Iterator[str]:
     import torch
 
     from benchmarks import kaldi_hlg
-    from recipe_guard.data.layout import DataDir
     from recipe_guard.decode.decoder import Decoder
     from recipe_guard.decode.options import GUIDED_METHODS, Averaging, SearchOptions
-    from recipe_guard.decode.test_sets import decode_and_score, dev_set_of
     from recipe_guard.deploy.loading import load_model
 
     if not {"SEARCH_RUN", "LM_TEXT"} <= os.environ.keys():
@@ -76,21 +73,17 @@ def beside_kaldi(folder: Path) -> Iterator[str]:
     yield f"{len(Path(text).read_text().split()):,} words, {len(model.tokenizer):,} tokens: {_cost(_build, *inputs)}"
 
     decoder, test = Decoder(model, SearchOptions(), _build(*inputs)), _Split(run / "data", "test")
-    decode_and_score(decoder, GUIDED_METHODS, [], dev_set_of(DataDir(run / "data")), folder, 1, 1, False)  # only tunes
-    for method in decoder.methods(()):
+    if (tuned := run / "exp/lm").exists():
+        shutil.copytree(tuned, folder / "lm", ignore=shutil.ignore_patterns("graph.npz"), dirs_exist_ok=True)
+    for method in GUIDED_METHODS:
         wer, speed = test.decode(lambda batch, method=method: [each.text for each in decoder.recognize(batch, method)])
-        yield f"{method}{decoder.guidance_of(method).suffix}: WER {wer:.2f}%, {speed:.0f} times real time"
+        yield f"{method}-lm: WER {wer:.2f}%, {speed:.0f} times real time"
 
     if not all(map(importlib.util.find_spec, ("kaldingram", "kaldilm"))):
         yield "The peer needs: pip install -c requirements/common.txt kaldingram kaldilm"
         return
     yield f"HLG: {_cost(kaldi_hlg.build, *inputs)}"
-    search, dev = kaldi_hlg.Search(folder), _Split(run / "data", "dev")
-
-    def through_hlg(scale: float) -> Callable[[list[Any]], list[str]]:
-        return torch.no_grad()(lambda batch: [search(model.ctc_log_probs(x), scale) for x in decoder.encode(batch)])
-
-    scale = min(_HLG_SCALES, key=lambda scale: dev.decode(through_hlg(scale))[0])
-    yield "HLG, with the scale {} that dev chose: WER {:.2f}%, {:.0f} times real time".format(
-        scale, *test.decode(through_hlg(scale))
-    )
+    search, scale = kaldi_hlg.Search(folder), decoder.guidance.weights("ctc-decoding").ngram_lm_scale
+    with torch.no_grad():
+        wer, speed = test.decode(lambda batch: [search(model.ctc_log_probs(x), scale) for x in decoder.encode(batch)])
+    yield f"HLG, at the same scale: WER {wer:.2f}%, {speed:.0f} times real time"
