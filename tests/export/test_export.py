@@ -102,8 +102,8 @@ def test_the_printed_lines_take_any_rate_and_length(exported, tmp_path):
 
 
 def test_a_batch_with_hotwords(exported, tmp_path):
-    (tmp_path / "hotwords").write_text("GO LEFT\n")
-    search = f"""decoding_method="modified_beam_search", modeling_unit="bpe", hotwords_score=100,
+    (tmp_path / "hotwords").write_text("GO LEFT :100\n")  # as --hotwords reads it
+    search = f"""decoding_method="modified_beam_search", modeling_unit="bpe",
         bpe_vocab="{exported}/export/bpe.vocab", hotwords_file="{tmp_path}/hotwords", num_threads"""
     loading = Usage(None, False, 1).lines(Variant("transducer", "float32"), exported / "export")
     batch = """
