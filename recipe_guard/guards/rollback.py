@@ -35,6 +35,7 @@ _RATE_DIVISOR_IN_WARM_UP = 32
 @dataclass(frozen=True)
 class _Point:
     step: int  # those done
+    updates: int
     rate: float
     snapshot: Snapshot
     checkpoints: dict[Path, tuple[int, int]]  # the files that there were, and their versions
@@ -122,7 +123,7 @@ class Rollback:
 
     def _point(self) -> _Point:
         versions = {path: file_version(path) for path in self._checkpoints()}
-        return _Point(self._steps_done, self._rate, Snapshot(self._state), versions)
+        return _Point(self._steps_done, self._rules.totals.counts.updates, self._rate, Snapshot(self._state), versions)
 
     def _judge_window(self) -> None:
         assert self._healthy
@@ -154,7 +155,7 @@ class Rollback:
         self._latest, self._losses, rules.failures_in_a_row = self._healthy, [], 0
         self._before_warm_up = None
         self._limit_rate(min(self._healthy_rate, self._rate) / divisor)
-        counts.rollbacks += 1
+        counts.rollbacks, counts.updates = counts.rollbacks + 1, self._healthy.updates
         if rules.ranks.rank == 0:
             write_json(self._record, {"rollbacks": counts.rollbacks, "highest_rate": self.highest_rate})
             detail = (

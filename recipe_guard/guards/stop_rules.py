@@ -109,7 +109,8 @@ class StopRules:
 
     def check_updates(self) -> None:
         if (counts := self.totals.counts).steps and not counts.updates:
-            self.stop("no_update", f"None of the {counts.steps} steps made an update.")
+            lasting = " that outlasted the rollbacks" if counts.rollbacks else ""
+            self.stop("no_update", f"None of the {counts.steps} steps made an update{lasting}.")
 
     def stop(self, code: str, reason: str, remedy: str = "", error: Exception | None = None) -> NoReturn:
         """For reasons that every rank finds by itself."""

@@ -175,4 +175,4 @@ def test_a_finished_run_does_not_pass_for_one_on_other_data(data, tmp_path):
     assert "with --max-duration auto, not 5" in run(*command, "--max-duration", 5, code=1).err
     (tmp_path / "exclude").write_text("train-001\n")
     run("limits", "--data-dir", data, "--exclude", tmp_path / "exclude")
-    assert "the data now has 89 utterances" in run(*command, code=1).err
+    assert "on 90 utterances, and the data now has 89" in run(*command, code=1).err
