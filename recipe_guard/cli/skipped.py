@@ -24,7 +24,8 @@ def record_options(data: DataDir) -> None:
     options = {name: _comparable(name, value) for name, value in context.params.items() if name not in _NOT_SHAPING}
     if context.command.name != "limits":
         options.pop("exclude", None)  # the stages before only excuse those ids
-    write_json(data.options_of(str(context.command.name)), options)
+    if not (path := data.options_of(str(context.command.name))).exists() or read_json(path) != options:
+        write_json(path, options)  # a stage with nothing to do changes no file
 
 
 @click.command("check-skipped", hidden=True)
