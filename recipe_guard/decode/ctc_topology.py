@@ -57,14 +57,18 @@ class Topology(ABC):
 
 
 class K2Topology(Topology):
+    """k2 reads its tensors' version counters, which those made in inference mode lack."""
+
+    @torch.inference_mode(False)
     def __init__(self, k2: Any, vocab_size: int, modified: bool, device: torch.device) -> None:
         super().__init__()
         self._k2 = k2
         self._graph = k2.ctc_topo(vocab_size - 1, modified=modified, device=device if k2.with_cuda else "cpu")
 
+    @torch.inference_mode(False)
     def _search(self, log_probs: Tensor, beam: float) -> tuple[list[int], float]:
         segment = torch.tensor([[0, 0, len(log_probs)]], dtype=torch.int32)
-        dense = self._k2.DenseFsaVec(log_probs.unsqueeze(0).to(self._graph.device), segment)
+        dense = self._k2.DenseFsaVec(log_probs.unsqueeze(0).to(self._graph.device, copy=True), segment)
         lattice = self._k2.intersect_dense_pruned(
             self._graph, dense, search_beam=beam, output_beam=beam / 8, min_active_states=1, max_active_states=100
         )

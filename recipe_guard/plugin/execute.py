@@ -21,7 +21,7 @@ from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script import lexicon
 from recipe_guard.plugin.script.checklist import Checklist
 from recipe_guard.plugin.script.patching import Arguments, Script, prepare_process, top_level_names
-from recipe_guard.plugin.train.progress import quieten_console
+from recipe_guard.plugin.train.progress import ask_git_in_the_recipe, hide_deprecations, quieten_console
 from recipe_guard.plugin.train.training import Training
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,11 @@ def _tokenizer_errors_explained() -> Iterator[None]:
 
 @functools.cache
 def _attach(kind: Callable[..., Any], path: Path, options: ExecOptions) -> tuple[Script, Any, Checklist]:
+    if options.progress:
+        hide_deprecations()
     script = Script(path, options.backend)
+    if options.progress:
+        ask_git_in_the_recipe(script)
     checklist = Checklist(f"Guards for {path}, with {script.k2}:")
     if kind is Training and options.is_accelerated():
         accelerate(script, checklist)

@@ -157,7 +157,8 @@ def test_the_report_tells_of_a_failed_changed_or_older_export(exported, exp, pre
 
 
 def test_run_sh_exports_and_replaces_all_of_an_earlier_export(exp, prepared, tmp_path):
-    shutil.copytree(exp / "export", tmp_path / "failed").rename(exp / "export/failed")
+    earlier = shutil.copytree(exp / "export", tmp_path / "failed", ignore=shutil.ignore_patterns(".lock"))
+    earlier.rename(exp / "export/failed")
     (exp / "export/notes.txt").write_text("mine")
     flags = "--stage", 3, "--data-dir", prepared, "--suspects", "false", "--export", "true"
     assert "Export (exp/export): proven" in script("run.sh", *flags, cwd=tmp_path).out

@@ -77,8 +77,8 @@ def test_bad_usage_exits_2_and_writes_nothing(tmp_path, arguments, message):
 
 def test_the_scripts_and_the_commands_have_the_same_defaults(tmp_path):
     shown = dict(re.findall(r"^  (--\S+) (\S+)", script("run.sh", "--help", cwd=tmp_path).out, re.MULTILINE))
-    params = [p for command in cli.commands.values() for p in command.params]
-    options = [p for p in params if p.opts[0] in shown and not p.hidden]  # evaluate has no use for one, and hides it
+    stages = [command for name, command in cli.commands.items() if name not in ("evaluate", "segment")]
+    options = [p for command in stages for p in command.params if p.opts[0] in shown]
     assert len({option.opts[0] for option in options}) > 30
     for option in (option for option in options if isinstance(option.default, str | int | float)):
         ours = shown[option.opts[0]]

@@ -1,6 +1,9 @@
 """Our account of a script's run on the console, in place of its own, which still goes to its log file."""
 
+import contextlib
 import logging
+import warnings
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +13,27 @@ from recipe_guard.common.console import progress
 from recipe_guard.decode.dev_progress import DevProgress
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.plugin.options import ExecOptions
+from recipe_guard.plugin.script.patching import Arguments, Script
 from recipe_guard.plugin.script.recipe_model import unwrapped
 from recipe_guard.plugin.train.mid_epoch import StartedLoader
 from recipe_guard.plugin.train.run_state import RunState
 from recipe_guard.plugin.trained import checkpoints
 from recipe_guard.plugin.trained.icefall_model import IcefallModel
+
+
+def hide_deprecations() -> None:
+    """Before the script is imported. torch warns of each place where icefall uses its older names."""
+    warnings.filterwarnings("ignore", r"`torch\.cuda\.amp\.", FutureWarning)
+
+
+def ask_git_in_the_recipe(script: Script) -> None:
+    """icefall asks git for its commit in the working directory, and git complains where that is no checkout."""
+
+    def env_info(get_env_info: Callable[..., Any], arguments: Arguments) -> Any:
+        with contextlib.chdir(script.path.parent):
+            return get_env_info(**arguments)
+
+    script.around("get_env_info", env_info)
 
 
 def quieten_console() -> None:
