@@ -32,6 +32,7 @@ class ExecOptions(CoverageOptions, PluginOptions):
     warm_step: int | None = option(None, COUNT, "Steps of warm-up, in place of the script's own.", metavar="N")
     spec_aug_start_epoch: int | None = option(None, COUNT, "The first epoch with SpecAugment.", metavar="N")
     expect_blank: bool = switch(False, "Start a new model's output layers with a bias for blank.")
+    modified_loss: bool = switch(False, "Train the transducer so that a token takes a frame, as in the searches.")
     finetuning: Finetuning = field(default_factory=Finetuning)
     progress: bool = option(
         False, bool, "Show the error rate on --dev-cuts and the time left, and not the script's log.", is_flag=True

@@ -39,7 +39,8 @@ from recipe_guard.plugin.zipformer_shapes import SHAPING
 from recipe_guard.scoring.coverage import choose_splits
 
 _PLAIN_SEARCHES = (("greedy_search",), ("ctc-greedy-search", "ctc-decoding"))
-_FOR_EXEC = ("--warm-step", "--spec-aug-start-epoch", "--expect-blank")  # what the scripts have no flag for
+# What the scripts have no flag for.
+_FOR_EXEC = ("--warm-step", "--spec-aug-start-epoch", "--expect-blank", "--modified-loss")
 
 
 class Recipe:

@@ -66,9 +66,9 @@ def fit_schedule(work: Workload, max_duration: float, defaults: Flags, is_finetu
         its["--num-epochs"] = work.epochs
         its["--lr-epochs"] = _rounded(defaults["--lr-epochs"] * max(work.epochs / _RECIPES_OWN_EPOCHS, 1.0))
         if (warm_step := math.ceil(_WARM_UP_SHARE * steps)) < _RECIPES_OWN_WARM_STEP:
-            first_masked_step = max(warm_step, sizing.FEWEST_STEPS_BEFORE_MASKING)
+            first_masked_step = max(warm_step, sizing.pick_unmasked_steps(steps, is_finetuning))
             ours = {"--warm-step": warm_step, "--spec-aug-start-epoch": first_masked_step // per_epoch + 1}
-            ours["--expect-blank"] = True
+            ours |= {"--expect-blank": True, "--modified-loss": True}
     if is_finetuning:
         # A low and nearly flat rate, with the model's own schedules at their end from the second batch on.
         its |= {"--lr-batches": steps, "--lr-epochs": work.epochs, "--ref-duration": _rounded(1 / _REFERENCE_BATCHES)}

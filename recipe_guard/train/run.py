@@ -52,6 +52,7 @@ _MAX_GRAD_NORM = 5.0
 _CUTS_TO_CENTER_ON = 200
 _SHAPING = ("seed", "max_duration", "num_buckets", "shar", "dropout", "enable_spec_aug")  # options, for the weights
 _WEIGHT_DECAY = 0.05
+_SCHEDULE_OPTIONS = ("base_lr", "warm_step", "lr_epochs")
 _OUTPUT_FRAMES_PER_SECOND = 1 / (SUBSAMPLING * FRAME_SECONDS)
 _START_AFRESH = "Use another --exp-dir, or remove this one to start afresh."
 
@@ -203,10 +204,11 @@ class Run:
         steps = -(-batches // self.ranks.world_size)
 
         automatic = Schedule.automatic(self.size, steps, self._epochs_by_default, bool(options.finetuning))
-        given = {name: value for name in asdict(automatic) if (value := getattr(options, name)) is not None}
+        given = {name: value for name in _SCHEDULE_OPTIONS if (value := getattr(options, name)) is not None}
         self.schedule = Schedule(**(stored["schedule"] if stored else asdict(automatic)) | given)
         self.num_epochs = options.num_epochs or self._epochs_by_default
-        self._provenance.options |= asdict(self.schedule) | {"precision": self.precision}
+        self._provenance.options |= {name: getattr(self.schedule, name) for name in _SCHEDULE_OPTIONS}
+        self._provenance.options["precision"] = self.precision
         if stored and self.position.epoch > self.num_epochs:
             self._require_as_asked(stored)
         self.objective.usual_frames = (

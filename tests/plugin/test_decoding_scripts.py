@@ -148,11 +148,12 @@ def test_run_sh_takes_a_kaldi_directory_to_a_score_and_resumes(tmp_path):
     assert list(score(tmp_path / "exp", GREEDY)["why_missing"]) == ["test-002"]
 
 
-def test_an_experiment_of_another_model_or_tokenizer_is_refused(prepared, trained, tmp_path):
+def test_an_experiment_of_another_model_or_tokenizer_is_refused(prepared, trained, exp, tmp_path):
     assert "own Conformer" in run("icefall-decode", TOY, "--data-dir", prepared, "--exp-dir", trained, code=2).err
     assert "Train first" in run("icefall-decode", TOY, "--data-dir", prepared, "--exp-dir", tmp_path, code=1).err
     assert "has no train.py" in run("icefall-train", tmp_path, "--data-dir", prepared, code=2).err
     assert "has no --use-bf16" in run("icefall-train", TOY, "--data-dir", prepared, "--use-bf16", "true", code=2).err
     other = tmp_path / "data"
     prepare(other, "--train", speech_dir(tmp_path / "a", 2), "--dev", speech_dir(tmp_path / "b", 2))
-    assert "another tokenizer" in run("icefall-train", TOY, "--data-dir", other, "--exp-dir", trained, code=2).err
+    shutil.copy(prepared / "lang_bpe/bpe.model", exp)
+    assert "another tokenizer" in run("icefall-train", TOY, "--data-dir", other, "--exp-dir", exp, code=2).err

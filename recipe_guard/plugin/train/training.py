@@ -21,6 +21,7 @@ from recipe_guard.plugin.train.cpu_ranks import allow_ranks_on_a_cpu
 from recipe_guard.plugin.train.cuts import ScriptCuts
 from recipe_guard.plugin.train.initial_weights import report_random_parts, set_initial_weights
 from recipe_guard.plugin.train.loaders import TrainingLoaders
+from recipe_guard.plugin.train.modified_loss import use_modified_loss
 from recipe_guard.plugin.train.musan import do_without_musan
 from recipe_guard.plugin.train.progress import ScriptProgress
 from recipe_guard.plugin.train.run_state import RunState
@@ -61,6 +62,8 @@ class Training:
         script.around("load_model_params", report_random_parts)
         guard_checkpoints(script, before_saving=self._state.position.correct, after_saving=self._after_saving)
         allow_ranks_on_a_cpu(script)
+        if options.modified_loss:
+            use_modified_loss()
 
         no_loaders = "the script has no class with `*dataloaders` methods"
         checklist.add("removal of bad cuts", has_cuts and has_loaders, "the script's data modules were not found")
