@@ -41,9 +41,9 @@ def two_ranks():
     return "--world-size", 2, "--master-port", rank_environments(2)[0]["MASTER_PORT"]
 
 
-def train_toy(data, exp, *flags, guards=(), **options):
+def train_toy(data, exp, *flags, guards=(), recipe=TOY, **options):
     places = "--exp-dir", exp, "--bpe-model", data / "lang_bpe/bpe.model"
-    return run("exec", *own_data(data), "--max-rejected", 1, *guards, TOY / "train.py", *places, *flags, **options)
+    return run("exec", *own_data(data), "--max-rejected", 1, *guards, recipe / "train.py", *places, *flags, **options)
 
 
 def _stock(script, arguments):

@@ -16,6 +16,7 @@ from recipe_guard.common.history import read_history
 from recipe_guard.plugin.plan import Plan
 from recipe_guard.plugin.schedule import Workload, fit_schedule
 from recipe_guard.plugin.zipformer_shapes import SIZES
+from recipe_guard.train.schedule import Schedule
 
 EDEN = {"--base-lr": 0.045, "--lr-batches": 7500, "--lr-epochs": 3.5, "--ref-duration": 600, "--num-epochs": 30}
 DEFAULTS = EDEN | dict.fromkeys(SIZES["tiny"], "1,1,1,1,1,1") | {"--num-buckets": 30, "--drop-last": True}
@@ -74,6 +75,30 @@ def test_only_the_output_layers_start_out_expecting_blank(prepared, tmp_path):
     weights = checkpoint(tmp_path / "epoch-1.pt")["model"]
     biased = {name for name, bias in weights.items() if name.endswith(".bias") and bias[0] > 3}
     assert biased == {"simple_am_proj.bias", "joiner.bias", "ctc_output.bias"}
+
+
+def test_the_modified_loss_is_that_of_a_script_that_asks_for_it(prepared, tmp_path):
+    asking = shutil.copytree(TOY.parents[3], tmp_path / "checkout") / TOY.relative_to(TOY.parents[3])
+    source = (asking / "model.py").read_text()
+    (asking / "model.py").write_text(
+        source.replace('boundary, reduction="sum"', 'boundary, rnnt_type="modified", reduction="sum"')
+    )
+    flags = "--num-epochs", 1, "--max-duration", 100
+    train_toy(prepared, tmp_path / "regular", *flags)
+    train_toy(prepared, tmp_path / "modified", *flags, guards=("--modified-loss", "true"))
+    train_toy(prepared, tmp_path / "asking", *flags, recipe=asking)
+    regular, modified, asked = (
+        read_history(tmp_path / name).train[-1].loss for name in ("regular", "modified", "asking")
+    )
+    assert regular != modified == asked
+
+
+def test_a_short_fine_tuning_ends_before_spec_augment():
+    work = Workload(60, "cpu", world_size=1)
+    its, ours = fit_schedule(work, 2, DEFAULTS, is_finetuning=True)
+    assert ours["--spec-aug-start-epoch"] > its["--num-epochs"]
+    assert Schedule.automatic("tiny", 25, 40, is_finetuning=True).first_masked_step > 25 * 40
+    assert Schedule.automatic("tiny", 250, 40, is_finetuning=True).first_masked_step < 250 * 40 / 4
 
 
 def test_a_resumed_run_keeps_its_plan_and_the_users_flags_win(prepared, tmp_path):
