@@ -190,7 +190,7 @@ def test_what_would_not_fit_is_refused(tmp_path, monkeypatch, spare, message):
     ("name", "content"),
     [
         ("windows.txt", "\ufeffAB CAB\r\n\r\nBA  A\r\nAB\r\n".encode("utf-16")),
-        ("lm.txt.gz", gzip.compress(b"AB CAB\nBA A\nAB")),
+        ("lm.txt.gz", gzip.compress(b"AB CAB\nBA A\nAB", mtime=0)),  # parallel workers must get the same test id
         ("prose.txt", '"Ab, cab!"\nBa -- a.\n...\nab'),
         ("marked.txt", "<s> AB CAB </s>\n<s> BA A </s>\n<s> AB </s>"),
         ("text", "utt1 AB CAB\nutt2 BA A\nutt3\tAB"),
