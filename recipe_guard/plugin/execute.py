@@ -121,6 +121,7 @@ def _kind_of(path: Path, options: ExecOptions) -> type | None:
         "--warm-step": options.warm_step,
     }
     given |= {"--spec-aug-start-epoch": options.spec_aug_start_epoch, "--finetune-from": options.finetuning}
+    given |= {"--spec-aug-wait-epochs": options.spec_aug_wait_epochs}
     given |= {"--expect-blank": options.expect_blank, "--modified-loss": options.modified_loss}
     unusable: dict[str, object] = {"--test-cuts": options.test_cuts} if kind is Training else given
     if kind is None:

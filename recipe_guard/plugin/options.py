@@ -31,6 +31,9 @@ class ExecOptions(CoverageOptions, PluginOptions):
     limits: Path | None = option(None, EXISTING_FILE, "A limits.json, in place of the recipe's duration filter.")
     warm_step: int | None = option(None, COUNT, "Steps of warm-up, in place of the script's own.", metavar="N")
     spec_aug_start_epoch: int | None = option(None, COUNT, "The first epoch with SpecAugment.", metavar="N")
+    spec_aug_wait_epochs: int | None = option(
+        None, COUNT, "Put SpecAugment off by up to so many epochs, until dev is under 50% (--progress).", metavar="N"
+    )
     expect_blank: bool = switch(False, "Start a new model's output layers with a bias for blank.")
     modified_loss: bool = switch(False, "Train the transducer so that a token takes a frame, as in the searches.")
     finetuning: Finetuning = field(default_factory=Finetuning)

@@ -40,7 +40,7 @@ from recipe_guard.scoring.coverage import choose_splits
 
 _PLAIN_SEARCHES = (("greedy_search",), ("ctc-greedy-search", "ctc-decoding"))
 # What the scripts have no flag for.
-_FOR_EXEC = ("--warm-step", "--spec-aug-start-epoch", "--expect-blank", "--modified-loss")
+_FOR_EXEC = ("--warm-step", "--spec-aug-start-epoch", "--spec-aug-wait-epochs", "--expect-blank", "--modified-loss")
 
 
 class Recipe:
@@ -98,6 +98,8 @@ class Recipe:
             schedule, plan.exec_flags = fit_schedule(work, max_duration, known, bool(finetuning))
             plan.script_flags |= schedule
             plan.save(self._exp_dir)
+        if "--spec-aug-start-epoch" in ours:
+            plan.exec_flags.pop("--spec-aug-wait-epochs", None)
         plan.announce(work, [*given, *spell(ours)])
         return spelled({}, "--progress", *(as_flags(finetuning) if finetuning and not resumption else ()))
 

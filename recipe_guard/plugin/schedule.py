@@ -14,6 +14,7 @@ _FILLED_SHARE = 0.85  # of a batch's padded seconds
 _WARM_UP_SHARE, _LR_BATCHES_SHARE = 0.08, 0.3
 # Dropout and layer skipping fall over 20,000 batches of --ref-duration. A run should last five times that.
 _REFERENCE_BATCHES = 100_000
+_MOST_UNMASKED_STEPS = 1500  # a hard corpus may never reach the error rate that SpecAugment waits for
 _AVERAGE_UPDATES_PER_EPOCH = 10
 _BATCHES_PER_BUCKET = 10
 _FINETUNING_LR_SHARE = 0.1  # as in icefall's finetune.py
@@ -68,6 +69,8 @@ def fit_schedule(work: Workload, max_duration: float, defaults: Flags, is_finetu
         if (warm_step := math.ceil(_WARM_UP_SHARE * steps)) < _RECIPES_OWN_WARM_STEP:
             first_masked_step = max(warm_step, sizing.pick_unmasked_steps(steps, is_finetuning))
             ours = {"--warm-step": warm_step, "--spec-aug-start-epoch": first_masked_step // per_epoch + 1}
+            if (wait := (min(steps // 2, _MOST_UNMASKED_STEPS) - first_masked_step) // per_epoch) > 0:
+                ours["--spec-aug-wait-epochs"] = wait
             ours |= {"--expect-blank": True, "--modified-loss": True}
     if is_finetuning:
         # A low and nearly flat rate, with the model's own schedules at their end from the second batch on.

@@ -7,12 +7,12 @@ import pytest
 import torch
 from builders import score
 from commands import run, start
-from scripts import TOY, checkpoint, own_data, train_toy
+from scripts import TOY, checkpoint, own_data, train_toy, two_ranks
 from test_icefall import BATCHES, RECIPES
 
 from recipe_guard.common import sizing
 from recipe_guard.common.files import read_jsonl, write_jsonl
-from recipe_guard.common.history import read_history
+from recipe_guard.common.history import History, read_history
 from recipe_guard.plugin.plan import Plan
 from recipe_guard.plugin.schedule import Workload, fit_schedule
 from recipe_guard.plugin.zipformer_shapes import SIZES
@@ -40,6 +40,7 @@ def test_every_warm_up_ends_early_in_a_smaller_corpus_run(hours):
     assert 20_000 * chosen["--ref-duration"] / max_duration < steps / 4
     assert chosen["--lr-batches"] < steps / 2
     assert ours.get("--spec-aug-start-epoch", 1) < chosen["--num-epochs"] / 4
+    assert ours.get("--spec-aug-start-epoch", 1) + ours.get("--spec-aug-wait-epochs", 0) < chosen["--num-epochs"] / 2
 
 
 def test_a_recipe_without_eden_keeps_its_schedule():
@@ -67,6 +68,22 @@ def test_spec_augment_waits_for_its_epoch(prepared, tmp_path):
         losses[name] = [point.loss for point in read_history(tmp_path / name).train]
     assert losses["late"][0] == losses["never"][0]
     assert losses["late"][-1] != losses["never"][-1]
+
+
+def test_spec_augment_waits_a_while_for_dev_on_every_rank(prepared, tmp_path):
+    train_toy(prepared, tmp_path / "begun", "--num-epochs", 1, "--max-duration", 100, "--enable-spec-aug", 0)
+
+    def next_two_epochs(dev_percent, *guards):
+        exp = shutil.copytree(tmp_path / "begun", tmp_path / f"{dev_percent}-{len(guards)}")
+        History(exp).dev_errors(step=1, epoch=1, metric="wer", percent={"transducer": 100.0, "ctc": dev_percent})
+        flags = "--start-epoch", 2, "--num-epochs", 3, "--max-duration", 100, "--enable-spec-aug", 1
+        train_toy(prepared, exp, *flags, *two_ranks(), guards=guards)
+        return [checkpoint(exp / f"epoch-{epoch}.pt")["model"]["joiner.bias"].tolist() for epoch in (2, 3)]
+
+    waiting = "--spec-aug-start-epoch", 2, "--spec-aug-wait-epochs", 1
+    from_the_third = next_two_epochs(90.0, "--spec-aug-start-epoch", 3)
+    assert next_two_epochs(90.0, *waiting) == from_the_third
+    assert next_two_epochs(40.0, *waiting)[0] != from_the_third[0]
 
 
 def test_only_the_output_layers_start_out_expecting_blank(prepared, tmp_path):

@@ -141,7 +141,7 @@ class Training:
         if not self._has_begun:
             self._has_begun = True
             self._begin_training(arguments)
-        self._warm_up.before_epoch(self._state.params, arguments)
+        self._warm_up.before_epoch(self._state, arguments)
         if "train_dl" in arguments:
             arguments = arguments | {"train_dl": position.rest_of_epoch(arguments["train_dl"], self._state.params)}
             if arguments["train_dl"] is None:  # the script would divide by its frames
