@@ -110,7 +110,8 @@ def _make_corpus(folder: Path, scale: Scale) -> None:
         seconds = round(max(share * scale.longest_seconds, 1), 2)
         text = " ".join(random.choices(words, k=round(seconds * _WORDS_PER_SECOND)))
         supervision = SupervisionSegment(name, name, 0, seconds, text=text)
-        return MonoCut(name, 0, seconds, 0, [supervision], Features(*stored, random.choice(keys), channels=0))
+        features = Features(*stored, random.choice(keys), recording_id=name, channels=0)
+        return MonoCut(name, 0, seconds, 0, [supervision], features)
 
     for split, count in {"train-clean-100": scale.utterances, "dev-clean": 6, "dev-other": 6}.items():
         cuts = CutSet.from_cuts(cut(f"{split}-{number}") for number in range(count))
