@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 10, 200  # steps; between them, a tenth of those so far
 _JUMP = 1.5  # times the healthy loss
+_WINDOWS_OF_A_JUMP = 2  # in a row. Near zero, a healthy loss can treble for a few steps
 _COMPARED_BATCHES = 8
 _RATE_DIVISOR = 4
 # A model that diverges while its rate still rises was harmed long before that showed, by a rate far too high.
@@ -53,6 +54,7 @@ class Rollback:
         self._healthy_loss = math.inf  # the median of the last healthy window
         self._healthy_rate = math.inf  # at its end
         self._losses: list[float] = []  # of this window
+        self._windows_up = 0
         self._batches: deque[Batch] = deque(maxlen=_COMPARED_BATCHES)
         self.highest_rate = math.inf
 
@@ -134,8 +136,12 @@ class Rollback:
             with self._healthy.snapshot.its_weights():
                 before = self._loss_on_recent_batches()
             if now > _JUMP * before > 0:
+                self._windows_up += 1
+                if self._windows_up < _WINDOWS_OF_A_JUMP:
+                    return
                 jump = f"{now / before:.1f} times that of its weights of step {self._healthy.step:,}"
                 self._rules.stop("loss_jumped", f"The model diverged: its loss is {jump}.", "Lower the learning rate.")
+        self._windows_up = 0
         if self._rate <= self._latest_rate:
             self._before_warm_up = None
         self._healthy, self._healthy_loss, self._healthy_rate = self._latest, loss, self._rate
@@ -153,7 +159,7 @@ class Rollback:
         rules, counts = self._rules, self._rules.totals.counts
         self._healthy.snapshot.restore()
         self._latest, self._losses, rules.failures_in_a_row = self._healthy, [], 0
-        self._before_warm_up = None
+        self._before_warm_up, self._windows_up = None, 0
         self._limit_rate(min(self._healthy_rate, self._rate) / divisor)
         counts.rollbacks, counts.updates = counts.rollbacks + 1, self._healthy.updates
         if rules.ranks.rank == 0:

@@ -36,7 +36,7 @@ def test_it_goes_back_to_the_weights_and_moments_of_a_healthy_step(tmp_path, fac
     run.steps(11)
     run.spoil(factor)
     run.optimizer.param_groups[0]["lr"] = 0.0  # so that the weights stay as the rollback leaves them
-    for _ in range(10):
+    for _ in range(20):
         if not run.rollbacks():
             results = run.steps(1)
     torch.testing.assert_close(run.model.output.weight.detach(), healthy, rtol=0, atol=0)
@@ -68,6 +68,18 @@ def test_a_loss_that_rises_for_any_weights_is_no_divergence(tmp_path):
         assert not events(run.exp_dir)
         ends.append(run.model.state_dict())
     assert_same_weights(*ends)
+
+
+def test_a_jump_that_does_not_stay_up_is_no_divergence(tmp_path):
+    run = Training(tmp_path)
+    run.steps(31)
+    run.optimizer.param_groups[0]["lr"] = 0.0
+    for _ in range(2):
+        run.spoil(-32)
+        run.steps(10)  # past the end of a window
+        run.spoil(-1 / 32)
+        run.steps(10)
+    assert not events(tmp_path)
 
 
 def test_it_stops_when_the_rollbacks_are_used_up_and_a_resumed_run_remembers_them(tmp_path):
