@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
@@ -30,10 +30,10 @@ from recipe_guard.data.text.vocabulary import (
 from recipe_guard.decode.decoder import Decoder
 from recipe_guard.decode.guidance import Guidance
 from recipe_guard.decode.options import DecodeOptions
-from recipe_guard.decode.test_sets import SplitDecoder, Workers, leaks_of, leave_threads_to_workers
+from recipe_guard.decode.test_sets import SplitDecoder, Workers, leave_threads_to_workers
 from recipe_guard.decode.tuning import tune_weights
+from recipe_guard.deploy.leaks import find_leaks, find_training_data
 from recipe_guard.deploy.loading import load_model
-from recipe_guard.experiment.folder import Experiment
 from recipe_guard.runtime.processes import Pool
 from recipe_guard.runtime.ranks import process_group, writing_to
 from recipe_guard.runtime.supervisor import is_a_rank
@@ -107,33 +107,6 @@ def _in_the_models_form(
     return texts_in(case)
 
 
-def _training_data(exp_dir: Path, tokenizer: bytes, *others: Path) -> DataDir | None:
-    """The first that has the model's tokenizer: the one in its record, the `others`, or the `data` beside it."""
-    exp_dir = exp_dir.resolve()
-    named = [(exp_dir / path).resolve()] if (path := Experiment(exp_dir).provenance().data_dir) else []
-    places = map(DataDir, (*named, *others, exp_dir.with_name("data")))
-    with_tokenizer = (data for data in places if data.bpe_model.exists() and data.splits_file.exists())
-    return next((data for data in with_tokenizer if data.bpe_model.read_bytes() == tokenizer), None)
-
-
-def _bases(exp_dir: Path) -> Iterator[tuple[Path, DataDir | None]]:
-    """Each experiment that this one was fine-tuned from, with its training data."""
-    seen = {exp_dir := exp_dir.resolve()}
-    while base := Experiment(exp_dir).provenance().base:
-        path = (exp_dir / base["from"]).resolve()
-        if (exp_dir := path if path.is_dir() else path.parent) in seen:
-            return
-        seen.add(exp_dir)
-        tokenizer = Experiment(exp_dir).bpe_model
-        yield exp_dir, _training_data(exp_dir, tokenizer.read_bytes()) if tokenizer.exists() else None
-
-
-def _is_as_trained_on(data: DataDir | None, exp_dir: Path) -> bool:
-    """Data that was prepared again may no longer have audio that the model has heard."""
-    saved = [path.stat().st_mtime for path in Experiment(exp_dir).epochs().values()]
-    return bool(data and data.cuts("train").exists() and data.cuts("train").stat().st_mtime <= max(saved, default=0))
-
-
 def _dev_set_of(data: DataDir | None) -> Split | None:
     return (data, "dev") if data and "dev" in data.splits() else None
 
@@ -143,7 +116,7 @@ class _Decoding:
         """`text_data` has the transcripts for `--lm train`. By default it is the training data."""
         self._exp_dir, self._options, self._threads = folders.exp_dir, options, leave_threads_to_workers()
         model = load_model(folders.exp_dir, options.model)
-        self.training_data = _training_data(folders.exp_dir, model.tokenizer.model, folders.data_dir)
+        self.training_data = find_training_data(folders.exp_dir, model.tokenizer.model, folders.data_dir)
         guidance = Guidance.load(options.guiding, model.tokenizer, folders.exp_dir, text_data or self.training_data)
         self.decoder = Decoder(model, options.search, guidance)
         self._methods = self.decoder.methods(options.methods)
@@ -162,7 +135,7 @@ class _Decoding:
             workers = Workers(self.decoder, ranks, count, threads, options.stall_timeout, options.max_restarts)
             if dev_set:
                 tune_weights(workers, self._methods, *dev_set)
-            leaks, is_checked = self._leaks(test_sets if ranks.rank == 0 else ())
+            leaks, is_checked = find_leaks(exp_dir, self.training_data, test_sets if ranks.rank == 0 else ())
             for method, (data, split) in itertools.product(self._methods, test_sets):
                 of_split = SplitDecoder(workers, method, data, split, exp_dir)
                 of_split.coverage.leaks += leaks.get(split, ())
@@ -171,14 +144,3 @@ class _Decoding:
                     complaints += of_split.coverage.complaints((), result, options.allow_missing)
         if complaints:
             raise RecipeError(" ".join(dict.fromkeys(complaints)))
-
-    def _leaks(self, test_sets: Sequence[Split]) -> tuple[dict[str, list[str]], bool]:
-        """Those of each set, and whether all that the model has heard could be searched for them."""
-        bases, leaks = dict(_bases(self._exp_dir)), {}
-        for data, split in test_sets:
-            inherited = (leak for own in bases.values() for leak in leaks_of(data, split, own))
-            leaks[split] = leaks_of(data, split, self.training_data) + [f"for its base, {leak}" for leak in inherited]
-        lineage = {self._exp_dir: self.training_data} | bases
-        if unknown := [exp_dir for exp_dir, data in lineage.items() if not _is_as_trained_on(data, exp_dir)]:
-            log.warning(f"The data that trained {unknown[0]} is gone or has changed, so a leak may go unseen.")
-        return leaks, not unknown

@@ -1,0 +1,52 @@
+"""Whether a model, or one that it was fine-tuned from, has heard a test set."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from recipe_guard.data.layout import DataDir
+from recipe_guard.decode.test_sets import leaks_of
+from recipe_guard.experiment.folder import Experiment
+
+log = logging.getLogger(__name__)
+
+
+def find_leaks(
+    exp_dir: Path, training_data: DataDir | None, test_sets: Sequence[tuple[DataDir, str]]
+) -> tuple[dict[str, list[str]], bool]:
+    """Those of each set, and whether all that the model has heard could be searched for them."""
+    bases, leaks = dict(_bases(exp_dir)), {}
+    for data, split in test_sets:
+        inherited = (leak for own in bases.values() for leak in leaks_of(data, split, own))
+        leaks[split] = leaks_of(data, split, training_data) + [f"for its base, {leak}" for leak in inherited]
+    lineage = {exp_dir: training_data} | bases
+    if unknown := [folder for folder, data in lineage.items() if not _is_as_trained_on(data, folder)]:
+        log.warning(f"The data that trained {unknown[0]} is gone or has changed, so a leak may go unseen.")
+    return leaks, not unknown
+
+
+def find_training_data(exp_dir: Path, tokenizer: bytes, *others: Path) -> DataDir | None:
+    """The first that has the model's tokenizer: the one in its record, the `others`, or the `data` beside it."""
+    exp_dir = exp_dir.resolve()
+    named = [(exp_dir / path).resolve()] if (path := Experiment(exp_dir).provenance().data_dir) else []
+    places = map(DataDir, (*named, *others, exp_dir.with_name("data")))
+    with_tokenizer = (data for data in places if data.bpe_model.exists() and data.splits_file.exists())
+    return next((data for data in with_tokenizer if data.bpe_model.read_bytes() == tokenizer), None)
+
+
+def _bases(exp_dir: Path) -> Iterator[tuple[Path, DataDir | None]]:
+    """Each experiment that this one was fine-tuned from, with its training data."""
+    seen = {exp_dir := exp_dir.resolve()}
+    while base := Experiment(exp_dir).provenance().base:
+        path = (exp_dir / base["from"]).resolve()
+        if (exp_dir := path if path.is_dir() else path.parent) in seen:
+            return
+        seen.add(exp_dir)
+        tokenizer = Experiment(exp_dir).bpe_model
+        yield exp_dir, find_training_data(exp_dir, tokenizer.read_bytes()) if tokenizer.exists() else None
+
+
+def _is_as_trained_on(data: DataDir | None, exp_dir: Path) -> bool:
+    """Data that was prepared again may no longer have audio that the model has heard."""
+    saved = [path.stat().st_mtime for path in Experiment(exp_dir).epochs().values()]
+    return bool(data and data.cuts("train").exists() and data.cuts("train").stat().st_mtime <= max(saved, default=0))
