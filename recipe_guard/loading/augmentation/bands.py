@@ -1,0 +1,70 @@
+"""The 80 mel bands of fbank, in which noises add and filters multiply. "Power" is fbank before its logarithm."""
+
+from functools import cache
+
+import numpy as np
+from lhotse import FbankConfig
+from lhotse.features.kaldi.layers import get_mel_banks
+from scipy import fft
+
+from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.data.audio.fbank import fbank
+from recipe_guard.data.audio.samples import Samples
+
+_CONFIG = FbankConfig()
+_FFT_SAMPLES = 512
+_HISS_SECONDS = 10
+
+_FILTERS, _centres = (
+    each.numpy() for each in get_mel_banks(NUM_MEL_BINS, _FFT_SAMPLES, SAMPLE_RATE, _CONFIG.low_freq, _CONFIG.high_freq)
+)
+BAND_HERTZ = _centres.ravel()
+_PRE_EMPHASIS = np.abs(1 - _CONFIG.preemph_coeff * np.exp(2j * np.pi * BAND_HERTZ / SAMPLE_RATE)) ** 2
+
+
+def power_of(samples: Samples) -> Samples:
+    return np.exp(fbank(samples))
+
+
+def mean_power(power: Samples) -> float:
+    """In proportion to the mean square of the samples."""
+    return float(power.mean(0) @ (1 / _PRE_EMPHASIS))
+
+
+@cache
+def _hiss() -> Samples:
+    return power_of(np.random.default_rng(0).standard_normal(_HISS_SECONDS * SAMPLE_RATE, np.float32))
+
+
+def hiss(frames: int, place: float) -> Samples:
+    """The power of white noise whose variance is 1."""
+    return looped(_hiss(), frames, place)
+
+
+@cache
+def _graininess() -> Samples:
+    return np.asarray(_hiss() / _hiss().mean(0))
+
+
+def graininess(frames: int, place: float) -> Samples:
+    """How the power of a steady noise scatters about its mean."""
+    return looped(_graininess(), frames, place)
+
+
+def looped(clip: Samples, length: int, place: float) -> Samples:
+    """`place`, from 0 to 1, is where in the clip to start."""
+    return clip.take(np.arange(length) + int(place * len(clip)), axis=0, mode="wrap")
+
+
+def echoes(response: Samples) -> Samples:
+    """(frames, bands): the share of a frame's power that a room gives back so many frames later."""
+    frames = np.pad(response, (0, -len(response) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES)
+    spectra = np.abs(fft.rfft(frames, _FFT_SAMPLES)[:, :-1]) ** 2
+    return np.asarray(spectra @ _FILTERS.T / _FILTERS.sum(1))
+
+
+def filtered(samples: Samples, decibels: Samples) -> Samples:
+    """With a gain for each band."""
+    size = fft.next_fast_len(len(samples), real=True)
+    gains = np.interp(fft.rfftfreq(size, 1 / SAMPLE_RATE), BAND_HERTZ, 10 ** (decibels / 20))
+    return np.asarray(fft.irfft(fft.rfft(samples, size) * gains.astype(np.float32), size)[: len(samples)])

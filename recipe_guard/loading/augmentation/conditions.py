@@ -1,0 +1,178 @@
+"""The conditions in which an utterance is heard: drawn once, and applied to its fbank or to its waveform."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+import soxr
+from numpy.random import Generator
+from scipy.signal import fftconvolve
+
+from recipe_guard.common.features import NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.data.audio.samples import Samples
+from recipe_guard.loading.augmentation import bands, synthetic
+from recipe_guard.loading.augmentation.bands import BAND_HERTZ
+from recipe_guard.loading.augmentation.synthetic import log_uniform, random_curve
+
+_FULL_SCALE = 32768
+_ROUNDING_VARIANCE = 1 / 12 / _FULL_SCALE**2  # of 16-bit samples
+_LEAST_POWER = np.finfo(np.float32).eps  # at which fbank stops
+
+
+class Noise(Protocol):
+    @property
+    def may_have_words(self) -> bool: ...
+
+    def samples(self, count: int, place: float) -> Samples: ...
+
+    def power(self, frames: int, place: float) -> Samples: ...
+
+
+class Room(Protocol):
+    def response(self) -> Samples:
+        """From the direct sound on."""
+
+
+@dataclass(frozen=True)
+class Odds:
+    """The share of utterances that get each condition."""
+
+    speed: float = 0.5
+    room: float = 0.3
+    noise: float = 0.5
+    band: float = 0.25
+    gain: float = 0.7
+    wordless: float = 0.04
+
+
+@dataclass(frozen=True)
+class Background:
+    noise: Noise
+    place: float  # in the noise, from 0 to 1
+    colour: Samples  # in dB, for each band
+    snr: float  # in dB
+
+    def scale(self, speech_power: float, own_power: float) -> float:
+        """For its power."""
+        return speech_power / own_power / 10 ** (self.snr / 10) if own_power else 0.0
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """An utterance never gets shorter, so its transcript still fits. Nor does it outgrow `longest`."""
+
+    speed: float
+    pause: float  # the share of the spare length that becomes a pause, before and after the words
+    place: float  # of the words in that pause, from 0 to 1
+    room: Room | None
+    backgrounds: Sequence[Background]
+    channel: Samples  # in dB, for each band: the gain, the microphone and the band's limits
+    is_rounded: bool  # to 16 bits
+    is_wordless: bool  # only the backgrounds are heard
+
+    @classmethod
+    def draw(
+        cls,
+        rng: Generator,
+        odds: Odds = Odds(),
+        noises: Sequence[Noise] = (),
+        rooms: Sequence[Room] = (),
+    ) -> "Conditions":
+        """Recorded `noises` and `rooms` take turns with synthetic ones."""
+        is_wordless, backgrounds, room = rng.random() < odds.wordless, [], None
+        if is_wordless or rng.random() < odds.noise:
+            backgrounds = [_draw_background(rng, noises, is_wordless) for _ in range(rng.integers(1, 3))]
+        if rng.random() < odds.room:
+            choice = rooms if rooms and rng.random() < 0.5 else synthetic.ROOMS
+            room = choice[rng.integers(len(choice))]
+        channel = np.zeros(NUM_MEL_BINS, np.float32)
+        if rng.random() < odds.gain:
+            channel += rng.uniform(-40, 15) + random_curve(rng, 2)
+        if rng.random() < odds.band:
+            channel += _draw_band(rng)
+        speed = rng.uniform(0.9, 1.1) if rng.random() < odds.speed else 1.0
+        pause = rng.random() if backgrounds or room else 0.0
+        return cls(speed, pause, rng.random(), room, backgrounds, channel, rng.random() < 0.7, is_wordless)
+
+    def on_fbank(self, features: Samples, longest: int) -> Samples:
+        spoken, before, after = self._lay_out(len(features), longest)
+        if self.speed != 1:
+            features = _at_pitch(features[np.arange(spoken) * len(features) // spoken], self.speed)
+        power = np.zeros((frames := before + spoken + after, NUM_MEL_BINS), np.float32)
+        level = bands.mean_power(np.exp(features, out=power[before : before + spoken]))
+        if self.is_wordless:
+            power[:] = 0
+        elif self.room:
+            direct, later = np.split(_echoes(self.room), [1])
+            # In double precision, since a pause may have 1e-10 of a vowel's power.
+            tail = fftconvolve(power.astype(float), later.astype(float), axes=0)[: frames - 1]
+            power *= direct
+            power[1:] += tail * bands.graininess(frames - 1, self.place)
+        for background in self.backgrounds:
+            noise = background.noise.power(frames, background.place) * 10 ** (background.colour / 10)
+            power += noise * background.scale(level, bands.mean_power(noise))
+        power *= 10 ** (self.channel / 10)
+        if self.is_rounded:
+            power += _ROUNDING_VARIANCE * bands.hiss(frames, self.place)
+        return np.asarray(np.log(power.clip(_LEAST_POWER, out=power), out=power))
+
+    def on_waveform(self, samples: Samples, longest: int) -> Samples:
+        spoken, before, after = self._lay_out(len(samples), longest)
+        level, length = float(np.square(samples).mean()), before + spoken + after
+        if spoken != len(samples):
+            samples = soxr.resample(samples, SAMPLE_RATE, SAMPLE_RATE * spoken / len(samples), "LQ")[:spoken]
+        sound = np.pad(samples, (before, length - before - len(samples)))
+        if self.is_wordless:
+            sound[:] = 0
+        elif self.room:
+            sound = fftconvolve(sound, _response(self.room))[:length]
+        for background in self.backgrounds:
+            noise = bands.filtered(background.noise.samples(length, background.place), background.colour)
+            sound += noise * background.scale(level, float(np.square(noise).mean())) ** 0.5
+        sound = bands.filtered(sound, self.channel)
+        sound /= max(np.abs(sound).max(), 1)
+        return np.round(sound * _FULL_SCALE) / _FULL_SCALE if self.is_rounded else sound
+
+    def _lay_out(self, length: int, longest: int) -> tuple[int, int, int]:
+        """The lengths of the words, and of the pauses before and after them."""
+        spoken = min(round(length / self.speed), longest)
+        pause = max(round(self.pause * (longest - spoken)), length - spoken)
+        before = round(self.place * pause)
+        return spoken, before, pause - before
+
+
+def _draw_background(rng: Generator, recorded: Sequence[Noise], is_alone: bool) -> Background:
+    noise: Noise = synthetic.NOISES[rng.integers(len(synthetic.NOISES))]
+    if recorded and rng.random() < 0.5:
+        other = recorded[rng.integers(len(recorded))]
+        noise = noise if is_alone and other.may_have_words else other
+    colour = random_curve(rng, 5) + (_draw_band(rng) if rng.random() < 0.2 else 0)
+    snr = rng.uniform(-15, 15) if is_alone else rng.uniform(13 if noise.may_have_words else 3, 28)
+    return Background(noise, rng.random(), colour, snr)
+
+
+def _draw_band(rng: Generator) -> Samples:
+    """A telephone's 300 to 3,400 Hz lies well within what is drawn."""
+    octaves_below = np.log2(rng.uniform(50, 450) / BAND_HERTZ).clip(0)
+    octaves_above = np.log2(BAND_HERTZ / (rng.uniform(2800, 4000) if rng.random() < 0.8 else rng.uniform(4000, 7500)))
+    loss = octaves_below * log_uniform(rng, 12, 80) + octaves_above.clip(0) * log_uniform(rng, 24, 600)
+    return np.asarray(-loss.clip(max=rng.uniform(40, 90)), np.float32)
+
+
+def _at_pitch(features: Samples, ratio: float) -> Samples:
+    """With every frequency multiplied by `ratio`."""
+    sources = np.interp(BAND_HERTZ / ratio, BAND_HERTZ, numbers := np.arange(NUM_MEL_BINS))
+    return np.asarray(features @ (1 - np.abs(numbers[:, None] - sources)).clip(0).astype(np.float32))
+
+
+@lru_cache(maxsize=512)
+def _response(room: Room) -> Samples:
+    response = room.response()
+    return np.asarray(response / np.linalg.norm(response), np.float32)
+
+
+@lru_cache(maxsize=512)
+def _echoes(room: Room) -> Samples:
+    return bands.echoes(_response(room))

@@ -1,0 +1,133 @@
+"""Noises and rooms that are made from a number, so that augmentation needs no download."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from numpy.random import Generator
+
+from recipe_guard.common.features import NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.data.audio.samples import Samples
+from recipe_guard.loading.augmentation.bands import filtered, looped, power_of
+
+_CLIP_SECONDS = 3.0
+_CLIP_SAMPLES = round(_CLIP_SECONDS * SAMPLE_RATE)
+_TIMES = np.arange(0, _CLIP_SECONDS, 0.001)  # at which a loudness or a pitch is drawn
+_WAVE_TABLE_SAMPLES = 2048
+
+
+@dataclass(frozen=True)
+class SyntheticNoise:
+    number: int
+    may_have_words = False
+
+    def samples(self, count: int, place: float) -> Samples:
+        return looped(_cached_clip(self.number), count, place)
+
+    def power(self, frames: int, place: float) -> Samples:
+        return looped(_clip_power(self.number), frames, place)
+
+
+@dataclass(frozen=True)
+class SyntheticRoom:
+    number: int
+
+    def response(self) -> Samples:
+        """The direct sound, then reflections that grow denser as they die away, the high ones sooner."""
+        rng = np.random.default_rng([self.number, 1])
+        decay_seconds = log_uniform(rng, 0.15, 2.0)  # by 60 dB
+        times = np.arange(round(decay_seconds * 0.75 * SAMPLE_RATE), dtype=np.float32) / SAMPLE_RATE
+        density = np.clip((times / rng.uniform(0.01, 0.08)) ** 2, 0.02, 1)
+        reflections = rng.standard_normal(len(times), np.float32) * (rng.random(len(times)) < density) / density**0.5
+        low = filtered(reflections, np.linspace(0, -30, NUM_MEL_BINS))
+        decay = 10 ** (-3 * times / decay_seconds)
+        tail = low * decay + (reflections - low) * decay ** rng.uniform(1, 2)
+        tail = filtered(tail, random_curve(rng, 3))
+        response: Samples = tail / np.linalg.norm(tail)
+        response[0] += 10 ** (rng.uniform(-15, 10) / 20)
+        return response
+
+
+NOISES = tuple(map(SyntheticNoise, range(384)))
+ROOMS = tuple(map(SyntheticRoom, range(192)))
+
+
+def log_uniform(rng: Generator, low: float, high: float) -> float:
+    return float(low * (high / low) ** rng.random())
+
+
+def random_curve(rng: Generator, spread: float, points: int = 6, length: int = NUM_MEL_BINS) -> Samples:
+    """Straight lines between so many normal values."""
+    curve = np.interp(np.linspace(0, points - 1, length), np.arange(points), rng.normal(0, spread, points))
+    return np.asarray(curve, np.float32)
+
+
+def _clip(number: int) -> Samples:
+    """A source, a loudness over time and a colour, each drawn apart from the others."""
+    rng = np.random.default_rng([number, 0])
+    source = _tone(rng) if rng.random() < 0.45 else rng.standard_normal(_CLIP_SAMPLES, np.float32)
+    loudness = (_steady, _swelling, _throbbing, _calls, _calls, _knocks)[number % 6](rng)
+    colour = random_curve(rng, 7, rng.integers(3, 16)) + np.linspace(0, rng.uniform(-45, 5), NUM_MEL_BINS)
+    clip = filtered(source * _at_each_sample(loudness), colour)
+    return np.asarray(clip / clip.std())
+
+
+_cached_clip = cache(_clip)
+
+
+@cache
+def _clip_power(number: int) -> Samples:
+    return power_of(_clip(number))
+
+
+def _at_each_sample(values: Samples) -> Samples:
+    return np.interp(np.arange(_CLIP_SAMPLES) / SAMPLE_RATE, _TIMES, values).astype(np.float32)
+
+
+def _tone(rng: Generator) -> Samples:
+    """Harmonics of a pitch that holds or wanders, with some breath: an engine, a siren, an animal."""
+    octaves = random_curve(rng, log_uniform(rng, 0.02, 0.5), rng.integers(3, 30), len(_TIMES))
+    roughness = random_curve(rng, log_uniform(rng, 0.002, 0.05), 300, len(_TIMES))
+    hertz = log_uniform(rng, 70, 1400) * 2 ** (octaves + roughness)
+    orders = np.arange(1, max(SAMPLE_RATE / 2 // hertz.max(), 1) + 1)
+    harmonics = rng.lognormal(0, 0.7, len(orders)) * np.exp(2j * np.pi * rng.random(len(orders)))
+    period = np.fft.irfft([0, *harmonics / orders ** rng.uniform(0, 1)], _WAVE_TABLE_SAMPLES)
+    phase = np.cumsum(_at_each_sample(hertz), dtype=float) * _WAVE_TABLE_SAMPLES / SAMPLE_RATE
+    tone = (period / period.std())[phase.astype(int) % _WAVE_TABLE_SAMPLES].astype(np.float32)
+    return np.asarray(tone + log_uniform(rng, 0.02, 0.7) * rng.standard_normal(_CLIP_SAMPLES, np.float32))
+
+
+def _steady(rng: Generator) -> Samples:
+    return 10 ** (random_curve(rng, 0.5, 4, len(_TIMES)) / 20)
+
+
+def _swelling(rng: Generator) -> Samples:
+    return 10 ** (random_curve(rng, rng.uniform(2, 9), rng.integers(3, 40), len(_TIMES)) / 20)
+
+
+def _throbbing(rng: Generator) -> Samples:
+    beat = np.abs(np.sin(np.pi * log_uniform(rng, 2, 40) * _TIMES)) ** log_uniform(rng, 1, 8)
+    return np.asarray(beat + log_uniform(rng, 0.05, 1))
+
+
+def _calls(rng: Generator) -> Samples:
+    """Sounds about as long as a syllable or a word, with pauses: barks, cries, coughs."""
+    loudness, start = np.full(len(_TIMES), log_uniform(rng, 0.001, 0.1)), rng.uniform(0, 0.3)
+    while start < _CLIP_SECONDS:
+        end = start + log_uniform(rng, 0.06, 1.2)
+        rise = np.clip((_TIMES - start) / log_uniform(rng, 0.005, 0.15), 0, 1)
+        fall = np.exp(-np.maximum(_TIMES - end, 0) / log_uniform(rng, 0.01, 0.15))
+        loudness += rise * fall * rng.lognormal(0, 0.5)
+        start = end + log_uniform(rng, 0.08, 1.5)
+    return np.asarray(loudness * _swelling(rng) ** 0.5)
+
+
+def _knocks(rng: Generator) -> Samples:
+    """Sudden sounds that ring out, in time or at random: ticks, steps, crackling."""
+    count = round(log_uniform(rng, 2, 60))
+    is_in_time = rng.random() < 0.4
+    starts = np.linspace(0, len(_TIMES) - 1, count, False, dtype=int) if is_in_time else rng.choice(len(_TIMES), count)
+    strikes = np.zeros(len(_TIMES))
+    strikes[starts] = rng.lognormal(0, 0.2 if is_in_time else 1, count)
+    ringing = np.exp(-_TIMES[:600] / log_uniform(rng, 0.002, 0.12))
+    return np.asarray(np.convolve(strikes, ringing)[: len(_TIMES)] + log_uniform(rng, 0.001, 0.1))
