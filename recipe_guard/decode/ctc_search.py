@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from recipe_guard.common.errors import RecipeError, UsageError
-from recipe_guard.decode.automaton import Array, Fusion
+from recipe_guard.decode.automaton import Fusion
 from recipe_guard.decode.token_path import BLANK, TokenPath
 
 _MOST_TOKENS_FOR_AUTO_STANDARD = 500
@@ -114,15 +113,11 @@ def _modified_arcs(vocab_size: int) -> Iterator[tuple[int, int, int, int]]:
 
 def guided_ctc_search(log_probs: Sequence[Tensor], max_active: int, fusions: Sequence[Fusion]) -> list[TokenPath]:
     """`log_probs` is (T, vocabulary) for each utterance."""
-    from recipe_guard.decode.guided_search import guided_search, likeliest_labels
+    from recipe_guard.decode.guided_search import GuidedSearch, likeliest_of_ctc
 
-    values, labels = likeliest_labels(pad_sequence(list(log_probs)))
-
-    def likeliest(time: int, utterances: Array, _: Array) -> tuple[Array, Array]:
-        return values[time].take(utterances, 0), labels[time].take(utterances, 0)
-
-    paths = guided_search(likeliest, 0, list(map(len, log_probs)), max_active, fusions)
-    return [collapse_to_path(*path) for path in paths]
+    search = GuidedSearch(len(log_probs), 0, max_active, fusions)
+    search.advance(likeliest_of_ctc(log_probs), list(map(len, log_probs)))
+    return [collapse_to_path(*path) for path in search.best_paths()]
 
 
 def log_probs_of(labels: Sequence[int], log_probs: Tensor) -> list[float]:

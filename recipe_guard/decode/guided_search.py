@@ -9,6 +9,7 @@ import numba
 import numpy as np
 from numba import f4, f8, i8
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from recipe_guard.decode.automaton import ARC, HASH_FACTOR, STATE, TOKEN, Array, Automaton, Fusion
 from recipe_guard.decode.token_path import BLANK
@@ -42,34 +43,52 @@ def likeliest_labels(log_probs: Tensor) -> tuple[Array, Array]:
     return values.float().cpu().numpy(), labels.cpu().numpy()
 
 
-def guided_search(
-    likeliest: Likeliest, context_size: int, lengths: Sequence[int], max_active: int, fusions: Sequence[Fusion]
-) -> list[tuple[list[int], list[float]]]:
-    """For each utterance, the label of each frame and its log probability. `context_size` is 0 for CTC."""
-    first, other, *_ = (Fusion(each.automaton, *map(float, each[1:])) for each in (*fusions, _NO_FUSION))
-    ends, beam = np.array(lengths), _BEAM + first.reach + other.reach
-    frames = [start := np.zeros(len(lengths), _HYPOTHESIS)]
-    start["utterance"] = range(len(lengths))
-    start["state"], start["other_state"] = first.automaton.start, other.automaton.start
-    contexts = len(first.automaton.tokens) ** context_size  # how many there are
-    for time in range(max(lengths)):
-        last = frames[-1]
-        alive = np.flatnonzero(ends[last["utterance"]] > time)
-        log_probs, labels = likeliest(time, last["utterance"][alive], last["context"][alive])
-        frames.append(_next_frame(last, alive, log_probs, labels, contexts, first, other, beam, max_active))
-
-    places = np.array([_winner(frames[length], row, first, other) for row, length in enumerate(lengths)])
-    paths = np.zeros((len(lengths), max(lengths)), _HYPOTHESIS)
-    for time in reversed(range(max(lengths))):
-        rows = np.flatnonzero(ends > time)
-        paths[rows, time] = frames[time + 1][places[rows]]
-        places[rows] = paths["parent"][rows, time]
-    return [(paths["label"][row, :n].tolist(), paths["log_prob"][row, :n].tolist()) for row, n in enumerate(lengths)]
+def likeliest_of_ctc(log_probs: Sequence[Tensor]) -> Likeliest:
+    """`log_probs` is (T, vocabulary) for each utterance."""
+    values, labels = likeliest_labels(pad_sequence(list(log_probs)))
+    return lambda time, utterances, _: (values[time].take(utterances, 0), labels[time].take(utterances, 0))
 
 
-def _winner(last: Array, utterance: int, first: Fusion, other: Fusion) -> int:
-    own = last[places := np.flatnonzero(last["utterance"] == utterance)]
-    return int(places[(own["score"] + finish(first, own["state"]) + finish(other, own["other_state"])).argmax()])
+class GuidedSearch:
+    """Of a batch of utterances, whose frames may come piece by piece. `context_size` is 0 for CTC."""
+
+    def __init__(self, utterances: int, context_size: int, max_active: int, fusions: Sequence[Fusion]) -> None:
+        first, other, *_ = (Fusion(each.automaton, *map(float, each[1:])) for each in (*fusions, _NO_FUSION))
+        self._fusions, self._beam, self._max_active = (first, other), _BEAM + first.reach + other.reach, max_active
+        self._contexts = len(first.automaton.tokens) ** context_size  # how many there are
+        start = np.zeros(utterances, _HYPOTHESIS)
+        start["utterance"] = range(utterances)
+        start["state"], start["other_state"] = first.automaton.start, other.automaton.start
+        self._frames, self._lengths = [start], np.zeros(utterances, np.int64)
+
+    def advance(self, likeliest: Likeliest, lengths: Sequence[int]) -> None:
+        """By so many new frames, which `likeliest` counts from 0. An utterance with fewer than the most has ended."""
+        ends = np.array(lengths)
+        for time in range(max(lengths)):
+            last = self._frames[-1]
+            alive = np.flatnonzero(ends[last["utterance"]] > time)
+            labels = likeliest(time, last["utterance"][alive], last["context"][alive])
+            self._frames.append(
+                _next_frame(last, alive, *labels, self._contexts, *self._fusions, self._beam, self._max_active)
+            )
+        self._lengths += ends
+
+    def best_paths(self, has_ended: bool = True) -> list[tuple[list[int], list[float]]]:
+        """For each utterance, the label of each frame so far and its log probability."""
+        places = np.array([self._winner(row, has_ended) for row in range(len(self._lengths))])
+        paths = np.zeros((len(places), self._lengths.max()), _HYPOTHESIS)
+        for time in reversed(range(paths.shape[1])):
+            rows = np.flatnonzero(self._lengths > time)
+            paths[rows, time] = self._frames[time + 1][places[rows]]
+            places[rows] = paths["parent"][rows, time]
+        owns = (path[:length] for path, length in zip(paths, self._lengths, strict=True))
+        return [(path["label"].tolist(), path["log_prob"].tolist()) for path in owns]
+
+    def _winner(self, utterance: int, has_ended: bool) -> int:
+        last, (first, other) = self._frames[self._lengths[utterance]], self._fusions
+        own = last[places := np.flatnonzero(last["utterance"] == utterance)]
+        for_ending = finish(first, own["state"]) + finish(other, own["other_state"]) if has_ended else 0.0
+        return int(places[(own["score"] + for_ending).argmax()])
 
 
 def finish(fusion: Fusion, states: Array) -> Array | float:

@@ -168,7 +168,7 @@ class TransducerSearch:
 
     @torch.inference_mode()
     def guided(self, encoded: Tensor, lengths: Sequence[int], size: int, fusions: Sequence[Fusion]) -> list[TokenPath]:
-        from recipe_guard.decode.guided_search import guided_search, likeliest_labels
+        from recipe_guard.decode.guided_search import GuidedSearch, likeliest_labels
 
         by_time = as_array(self._head.encoder_projection(encoded).transpose(0, 1))
 
@@ -176,7 +176,9 @@ class TransducerSearch:
             utterances, contexts = (as_array(torch.from_numpy(each).to(encoded.device)) for each in on_host)
             return likeliest_labels(self._logits(by_time[time, utterances], contexts).log_softmax(-1))
 
-        found = guided_search(likeliest, self._head.context_size, lengths, size, fusions)
+        search = GuidedSearch(len(lengths), self._head.context_size, size, fusions)
+        search.advance(likeliest, lengths)
+        found = search.best_paths()
         return [TokenPath.of_emissions(zip(labels, itertools.count(), log_probs)) for labels, log_probs in found]
 
     def _logits(self, frames: Array, contexts: Array) -> Tensor:

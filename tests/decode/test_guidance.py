@@ -20,7 +20,7 @@ from recipe_guard.decode import guided_search
 from recipe_guard.decode.automaton import Fusion
 from recipe_guard.decode.ctc_search import guided_ctc_search
 from recipe_guard.decode.guidance import USUAL_WEIGHTS, Guidance, Weights
-from recipe_guard.decode.guided_search import extend, finish, likeliest_labels
+from recipe_guard.decode.guided_search import GuidedSearch, extend, finish, likeliest_labels, likeliest_of_ctc
 from recipe_guard.decode.hotwords import Hotwords
 from recipe_guard.decode.lm import ngrams
 from recipe_guard.decode.lm.language_model import LanguageModel
@@ -291,7 +291,9 @@ def best_tokens(head, log_probs, fusions, beam=625):
     def likeliest(time, utterances, contexts):  # of a transducer that pays no heed to its context
         return likeliest_labels(log_probs[time].repeat(len(contexts), 1))
 
-    ((labels, _),) = guided_search.guided_search(likeliest, 4, [len(log_probs)], beam, fusions)
+    search = GuidedSearch(1, 4, beam, fusions)
+    search.advance(likeliest, [len(log_probs)])
+    ((labels, _),) = search.best_paths()
     return list(filter(None, labels))
 
 
@@ -369,6 +371,18 @@ def test_a_ctc_path_has_its_frames_and_does_not_depend_on_the_batch(tmp_path):
     assert together == [guided_ctc_search([each], 5, fusions)[0] for each in batch]
     assert len((path := together[2]).tokens) > 10
     assert all(batch[2][frame, token] <= best for token, frame, best in zip(*vars(path).values(), strict=True))
+
+
+def test_a_search_finds_the_same_path_whatever_the_pieces_that_it_is_fed(tmp_path):
+    fusions, found = [Fusion(load(tmp_path, ARPA).graph, 0.5, 1.0)], []
+    log_probs = (4 * torch.randn(40, len(speller_of().tokenizer), generator=torch.manual_seed(0))).log_softmax(1)
+    for size in (1, 7, 40):
+        search = GuidedSearch(1, 0, 5, fusions)
+        for piece in log_probs.split(size):
+            search.advance(likeliest_of_ctc([piece]), [len(piece)])
+            search.best_paths(has_ended=False)
+        found.append(search.best_paths())
+    assert found[0] == found[1] == found[2]
 
 
 def test_a_strong_hotword_reaches_beyond_the_usual_beam():
