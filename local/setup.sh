@@ -31,6 +31,8 @@ done
 if $k2_from_pypi; then
   [[ -z $k2_wheel ]] || die_of_usage "give --k2 or --k2-wheel, not both"
   [[ $(uname -sm) == "Linux x86_64" ]] || die "PyPI has no k2 for $(uname -sm). Use --k2-wheel, or go without k2."
+elif [[ $extras == *test* ]]; then
+  extras+=,pretrained # transformers does not run on that k2's torch
 fi
 [[ -z $k2_wheel || $k2_wheel == *://* || -f $k2_wheel ]] || die_of_usage "--k2-wheel: there is no file $k2_wheel"
 if [[ ${k2_wheel##*/} =~ -cp3([0-9]+)- ]]; then

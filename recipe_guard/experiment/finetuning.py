@@ -12,10 +12,11 @@ import click
 from recipe_guard.common.console import some
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.files import Json
-from recipe_guard.common.options import EXISTING, option, switch
+from recipe_guard.common.options import option, switch
 from recipe_guard.experiment.checkpoints import Average
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.provenance import recorded
+from recipe_guard.experiment.published import ModelName
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -34,10 +35,10 @@ class Finetuning:
 
     finetune_from: Path | None = option(
         None,
-        EXISTING,
-        "Start from the weights of this experiment or checkpoint.",
+        ModelName(),
+        "Start from the weights of an experiment, a checkpoint or a published model.",
         harmless=True,
-        metavar="EXP|CHECKPOINT",
+        metavar="EXP|CHECKPOINT|FOLDER|HUB_ID",
     )
     new_tokenizer: bool = switch(False, "Keep only its encoder, under a tokenizer and heads made for the new data.")
 

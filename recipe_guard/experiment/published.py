@@ -1,0 +1,119 @@
+"""From a model's name, which is a path or a Hugging Face id, to a folder on this machine. Imports no torch."""
+
+import importlib
+import importlib.util
+import logging
+import re
+import shlex
+import sys
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from recipe_guard.common.errors import UsageError, first_line
+from recipe_guard.common.files import read_json
+from recipe_guard.experiment import icefall_repository
+
+log = logging.getLogger(__name__)
+
+_CONFIG = "config.json"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_IN_THE_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
+# The first form that a model comes in is used. A large model is cut into shards.
+_WEIGHTS = (re.compile(r"model(-\d+-of-\d+)?\.safetensors"), re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin"))
+_SETTINGS = re.compile(r"[^/]+\.json|merges\.txt")
+_AUDIO_SETTINGS = ("preprocessor_config.json", "processor_config.json")
+
+
+class ModelName(click.ParamType):  # type: ignore[type-arg]  # generic only in recent click
+    """For an option that takes a path or a Hugging Face id. The command gets a path that exists."""
+
+    name = "model"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        try:
+            return locate(value)
+        except UsageError as error:
+            self.fail(str(error), param, ctx)
+
+
+def locate(name: str | Path) -> Path:
+    """A path is itself. An id is downloaded once, and found in Hugging Face's cache from then on."""
+    if (path := Path(name)).exists():
+        return path
+    if not _HUB_ID.fullmatch(str(name)) or path.parent.is_dir():  # exp/typo is no business of the hub's
+        raise UsageError(f"{name} does not exist.")
+    hub = _imported("huggingface_hub", f"{name} does not exist. As a Hugging Face id, it")
+    with suppress(OSError, ValueError):
+        if _is_whole(cached := Path(hub.snapshot_download(str(name), local_files_only=True, allow_patterns=[]))):
+            return cached
+    try:
+        if not (needed := _needed_files(hub.list_repo_files(str(name)))):
+            raise UsageError(f"{name} holds neither a model of transformers' nor a checkpoint of icefall's.")
+        log.info(f"Downloading {name} from Hugging Face.")
+        for file in needed:
+            hub.hf_hub_download(str(name), file)
+        return Path(hub.snapshot_download(str(name), local_files_only=True, allow_patterns=[]))
+    except UsageError:
+        raise
+    except Exception as error:  # each HTTP library has errors of its own
+        raise UsageError(
+            f"{name} does not exist here, and Hugging Face did not give it ({first_line(error).rstrip('.')}). "
+            "Check the name. Without a network, name a folder that holds the model."
+        ) from None
+
+
+def hub_id(folder: Path) -> str | None:
+    """Of a folder that `locate` gave for an id."""
+    return "/".join(found.groups()) if (found := _IN_THE_CACHE.search(folder.as_posix())) else None
+
+
+def model_type(folder: Path) -> str | None:
+    """As transformers calls the model in the folder, such as `wav2vec2` or `whisper`. None if it holds none."""
+    return read_json(folder / _CONFIG).get("model_type") if (folder / _CONFIG).is_file() else None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Of a model of transformers'."""
+    return [folder / name for name in _weights_among([path.name for path in folder.iterdir()])]
+
+
+def import_transformers(what: str) -> Any:
+    """Without its advice and progress bars. `what` needs it, and starts the message if it is absent."""
+    transformers = _imported("transformers", what)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def require_extra(package: str, what: str) -> None:
+    if not importlib.util.find_spec(package):
+        command = f'{shlex.quote(sys.executable)} -m pip install ".[pretrained]"'  # run.sh activates no venv
+        raise UsageError(f"{what} needs {package}. In recipe_guard's checkout, run: {command}")
+
+
+def _imported(package: str, what: str) -> Any:
+    require_extra(package, what)
+    return importlib.import_module(package)
+
+
+def _weights_among(names: Collection[str]) -> list[str]:
+    return next(filter(None, (sorted(filter(form.fullmatch, names)) for form in _WEIGHTS)), [])
+
+
+def _needed_files(names: Collection[str]) -> list[str]:
+    """No code, and the weights in one form only. The file that `_is_whole` looks for comes last."""
+    if _CONFIG not in names or not (weights := _weights_among(names)):
+        return icefall_repository.needed_files(names)
+    return sorted([*weights, *filter(_SETTINGS.fullmatch, names)], key=lambda name: name in _AUDIO_SETTINGS)
+
+
+def _is_whole(cached: Path) -> bool:
+    """A download may have broken off, and another program may have wanted only some of the files."""
+    if (cached / _CONFIG).exists() and weight_files(cached):
+        return any((cached / name).exists() for name in _AUDIO_SETTINGS)
+    checkpoint = icefall_repository.checkpoint_in(cached)
+    return bool(checkpoint and icefall_repository.tokenizer_of(checkpoint))
