@@ -105,7 +105,9 @@ def export(
     check_options: bool,
 ) -> None:
     """Write files for sherpa-onnx, decode the test sets with it, and exit 1 unless it agrees with the checkpoint."""
-    if absent := [name for name in ("onnx", "onnxruntime", "sherpa_onnx") if not importlib.util.find_spec(name)]:
+    if absent := [
+        name for name in ("onnx", "onnxruntime", "safetensors", "sherpa_onnx") if not importlib.util.find_spec(name)
+    ]:
         command = f'{shlex.quote(sys.executable)} -m pip install ".[export]"'  # run.sh activates no venv
         raise UsageError(f"Exporting needs {', '.join(absent)}. In recipe_guard's checkout, run: {command}")
     if choice.icefall_recipe:
@@ -122,7 +124,7 @@ def export(
     with data.in_use() if data else nullcontext():
         test_sets = [(data, split) for split in choose_splits(data, splits)] if data else []
         out = OutputFolder(out_dir or exp_dir / USUAL_FOLDER, set_aside=not out_dir)
-        Exporter(load_model(exp_dir, choice), options).run(out, test_sets)
+        Exporter(load_model(exp_dir, choice), exp_dir, options).run(out, test_sets)
 
 
 def _usual_data(exp_dir: Path, is_needed: bool) -> DataDir | None:

@@ -20,6 +20,7 @@ from recipe_guard.decode.hotwords import Hotwords
 from recipe_guard.decode.lm.language_model import LanguageModel
 from recipe_guard.decode.options import TRAINING_TEXT, GuidanceOptions
 from recipe_guard.decode.speller import Speller
+from recipe_guard.experiment.folder import Experiment
 from recipe_guard.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -124,6 +125,11 @@ def _training_text(exp_dir: Path, data: DataDir | None) -> Path:
         if path.exists() and (earlier := path.read_bytes()) != text:  # every rank does this, so no lock will do
             write_bytes(path.with_name(f"train-{file_digest(path)}.txt"), earlier)
         write_bytes(path, text)
+    elif not path.exists() and Experiment(exp_dir).is_export():
+        raise UsageError(
+            f"--lm train needs the training transcripts, and {exp_dir} is an export, which holds none. Give --lm a "
+            "text file. lm/train.txt of its experiment gets the weights that were tuned there."
+        )
     elif not path.exists():
         raise UsageError(
             f"--lm train needs the training transcripts, and {exp_dir} has no copy of them yet. Run `recipe-guard "

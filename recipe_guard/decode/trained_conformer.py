@@ -11,7 +11,7 @@ from recipe_guard.common.features import FEATURE_SETTINGS
 from recipe_guard.common.files import FORMAT_VERSION, digest
 from recipe_guard.decode.options import ModelOptions
 from recipe_guard.decode.trained_model import TrainedModel
-from recipe_guard.experiment.checkpoints import Average, Checkpoint, load_weights, require_kind
+from recipe_guard.experiment.checkpoints import Average, Checkpoint, load_weights, peek, require_kind
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.models.asr_model import AsrModel, ModelSettings
 from recipe_guard.models.tokenizer import Tokenizer
@@ -54,6 +54,11 @@ class TrainedConformer(TrainedModel):
     @property
     def transducer(self) -> TransducerHead:
         return self.module.transducer
+
+    def portable_checkpoint(self) -> Checkpoint:
+        return checkpoint_of(self.module, self.tokenizer) | {
+            "plan": {"size": peek(self.checkpoints[-1])["plan"]["size"]}
+        }
 
 
 def checkpoint_of(model: AsrModel, tokenizer: Tokenizer) -> Checkpoint:

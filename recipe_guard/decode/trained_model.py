@@ -17,6 +17,7 @@ from recipe_guard.common.features import FRAME_SECONDS
 from recipe_guard.decode.chunks import Chunking
 from recipe_guard.decode.front_end import FrontEnd
 from recipe_guard.decode.options import ModelOptions
+from recipe_guard.experiment.checkpoints import Checkpoint
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.models.transducer import TransducerHead
 from recipe_guard.runtime.devices import device_of
@@ -77,6 +78,10 @@ class TrainedModel(ABC):
     def sherpa_onnx_type(self) -> str:
         """The `model_type` of its export."""
         raise UsageError("A model of this kind cannot be exported.")
+
+    def portable_checkpoint(self) -> Checkpoint:
+        """For its export: its weights, and what fine-tuning needs to rebuild it, as JSON that holds no path."""
+        raise NotImplementedError
 
     def trace_encoder(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """`forward_encoder`, in a form whose trace holds for every length."""

@@ -20,7 +20,7 @@ def find_leaks(
         inherited = (leak for own in bases.values() for leak in leaks_of(data, split, own))
         leaks[split] = leaks_of(data, split, training_data) + [f"for its base, {leak}" for leak in inherited]
     lineage = {exp_dir: training_data} | bases
-    if unknown := [folder for folder, data in lineage.items() if not _is_as_trained_on(data, folder)]:
+    if unknown := [folder for folder, data in lineage.items() if not is_as_trained_on(data, folder)]:
         log.warning(f"The data that trained {unknown[0]} is gone or has changed, so a leak may go unseen.")
     return leaks, not unknown
 
@@ -46,7 +46,7 @@ def _bases(exp_dir: Path) -> Iterator[tuple[Path, DataDir | None]]:
         yield exp_dir, find_training_data(exp_dir, tokenizer.read_bytes()) if tokenizer.exists() else None
 
 
-def _is_as_trained_on(data: DataDir | None, exp_dir: Path) -> bool:
+def is_as_trained_on(data: DataDir | None, exp_dir: Path) -> bool:
     """Data that was prepared again may no longer have audio that the model has heard."""
     saved = [path.stat().st_mtime for path in Experiment(exp_dir).epochs().values()]
     return bool(data and data.cuts("train").exists() and data.cuts("train").stat().st_mtime <= max(saved, default=0))

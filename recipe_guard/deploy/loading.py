@@ -5,10 +5,11 @@ from pathlib import Path
 from recipe_guard.decode.options import ModelOptions
 from recipe_guard.decode.trained_conformer import TrainedConformer
 from recipe_guard.decode.trained_model import TrainedModel
+from recipe_guard.deploy.export.exported_model import ExportedModel
 from recipe_guard.plugin.trained.icefall_model import IcefallModel
 
 # The first that knows the folder loads it. The last takes any folder, and says what it lacks.
-KINDS: tuple[type[TrainedModel], ...] = (IcefallModel, TrainedConformer)
+KINDS: tuple[type[TrainedModel], ...] = (ExportedModel, IcefallModel, TrainedConformer)
 
 
 def load_model(folder: Path, options: ModelOptions | None = None) -> TrainedModel:

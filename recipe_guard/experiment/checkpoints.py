@@ -1,5 +1,6 @@
 """Opening, averaging and saving the checkpoints of either trainer. torch is imported only when one is opened."""
 
+import json
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 Checkpoint = dict[str, Any]
 
+PORTABLE_FILE = "weights.safetensors"  # of an export
+
 
 def load(path: Path, device: str = "cpu") -> Checkpoint:
     from recipe_guard.experiment.safe_load import safe_load
@@ -21,7 +24,7 @@ def load(path: Path, device: str = "cpu") -> Checkpoint:
     if not path.exists():
         raise UsageError(f"There is no {path}.")
     try:
-        checkpoint = safe_load(path, device)
+        checkpoint = _load_portable(path) if path.suffix == ".safetensors" else safe_load(path, device)
     except Exception as error:  # a damaged archive fails in many ways
         raise RecipeError(f"{path} does not open as a checkpoint ({first_line(error)}). Move it away.") from None
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("model"), dict):
@@ -30,6 +33,23 @@ def load(path: Path, device: str = "cpu") -> Checkpoint:
     if device != "meta" and (name := first_non_finite(checkpoint | {"optimizer": None})):
         raise RecipeError(f"{path} has weights that are not finite, the first being {name}. Move it away.")
     return checkpoint
+
+
+def save_portable(checkpoint: Checkpoint, path: Path) -> None:
+    """As safetensors, which any program can open without running code. All but the `model` must be JSON."""
+    from safetensors.torch import save
+
+    weights = {name: weight.contiguous().clone() for name, weight in checkpoint["model"].items()}  # it takes no views
+    described = {name: value for name, value in checkpoint.items() if name != "model"}
+    path.write_bytes(save(weights, {"checkpoint": json.dumps({"format_version": FORMAT_VERSION} | described)}))
+
+
+def _load_portable(path: Path) -> Checkpoint:
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        described: Checkpoint = json.loads((file.metadata() or {}).get("checkpoint", "{}"))
+        return described | {"model": {name: file.get_tensor(name) for name in file.keys()}}  # noqa: SIM118
 
 
 def peek(path: Path) -> Checkpoint:

@@ -13,7 +13,7 @@ from recipe_guard.common.console import some
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.files import Json
 from recipe_guard.common.options import option, switch
-from recipe_guard.experiment.checkpoints import Average
+from recipe_guard.experiment.checkpoints import PORTABLE_FILE, Average
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.provenance import recorded
 from recipe_guard.experiment.published import ModelName
@@ -36,9 +36,9 @@ class Finetuning:
     finetune_from: Path | None = option(
         None,
         ModelName(),
-        "Start from the weights of an experiment, a checkpoint or a published model.",
+        "Start from the weights of an experiment, an export, a checkpoint or a published model.",
         harmless=True,
-        metavar="EXP|CHECKPOINT|FOLDER|HUB_ID",
+        metavar="EXP|EXPORT|CHECKPOINT|FOLDER|HUB_ID",
     )
     new_tokenizer: bool = switch(False, "Keep only its encoder, under a tokenizer and heads made for the new data.")
 
@@ -55,6 +55,12 @@ class Finetuning:
         assert self.finetune_from
         if self.finetune_from.is_file():
             return self.finetune_from
+        if Experiment(self.finetune_from).is_export():
+            if not (weights := self.finetune_from / PORTABLE_FILE).exists():
+                raise UsageError(
+                    f"{self.finetune_from} is an export without {weights.name}. Export its experiment again."
+                )
+            return weights
         if not (epochs := Experiment(self.finetune_from).epochs()):
             raise UsageError(f"{self.finetune_from} has no epoch-N.pt. Name a checkpoint with --finetune-from.")
         return epochs[max(epochs)]
@@ -67,7 +73,8 @@ class Finetuning:
     def average(self) -> Average:
         """An experiment gives the weights that it decodes with, and a checkpoint its own."""
         path = self.checkpoint
-        return Average(0, 1, [path]) if path == self.finetune_from else Experiment(path.parent).average()
+        is_alone = path == self.finetune_from or path.name == PORTABLE_FILE
+        return Average(0, 1, [path]) if is_alone else Experiment(path.parent).average()
 
     def base(self, exp_dir: Path) -> Json | None:
         """For the record of the experiment in `exp_dir`. Its path is relative, so that a project may be moved."""

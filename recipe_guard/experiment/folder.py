@@ -22,6 +22,8 @@ from recipe_guard.experiment.provenance import Provenance, recorded
 
 log = logging.getLogger(__name__)
 
+EXPORT_RECORD = "export.json"
+
 _PROVENANCE, _AVERAGING = "made_from.json", "averaging.json"
 _AVERAGED_SHARES = (1 / 4, 1 / 3, 1 / 6, 1 / 2, 1 / 10, 0)  # of the epochs, for dev to try. A tie goes to the earlier
 _MOST_AVERAGED_WITHOUT_DEV = 10
@@ -84,6 +86,10 @@ class Experiment:
         if steps and (not last or max(steps) > checkpoints.peek(last).get("batch_idx_train", 0)):
             return steps[max(steps)]
         return last
+
+    def is_export(self) -> bool:
+        """An export stands in for its experiment. It has the same bpe.model and text.json, but no epochs."""
+        return (self.root / EXPORT_RECORD).exists() and not self.epochs()
 
     def is_icefalls(self) -> bool:
         return not checkpoints.is_ours(checkpoints.peek(self._epoch(self.last_epoch())))

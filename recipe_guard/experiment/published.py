@@ -16,6 +16,7 @@ import click
 from recipe_guard.common.errors import UsageError, first_line
 from recipe_guard.common.files import read_json
 from recipe_guard.experiment import icefall_repository
+from recipe_guard.experiment.folder import EXPORT_RECORD
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _IN_THE_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
 # The first form that a model comes in is used. A large model is cut into shards.
 _WEIGHTS = (re.compile(r"model(-\d+-of-\d+)?\.safetensors"), re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin"))
 _SETTINGS = re.compile(r"[^/]+\.json|merges\.txt")
+_OF_AN_EXPORT = re.compile(r"\w+\.(onnx|weights|safetensors|json|model|vocab)")
 _AUDIO_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 
 
@@ -106,6 +108,8 @@ def _weights_among(names: Collection[str]) -> list[str]:
 
 def _needed_files(names: Collection[str]) -> list[str]:
     """No code, and the weights in one form only. The file that `_is_whole` looks for comes last."""
+    if EXPORT_RECORD in names:
+        return [*filter(_OF_AN_EXPORT.fullmatch, set(names) - {EXPORT_RECORD}), EXPORT_RECORD]
     if _CONFIG not in names or not (weights := _weights_among(names)):
         return icefall_repository.needed_files(names)
     return sorted([*weights, *filter(_SETTINGS.fullmatch, names)], key=lambda name: name in _AUDIO_SETTINGS)
@@ -113,6 +117,8 @@ def _needed_files(names: Collection[str]) -> list[str]:
 
 def _is_whole(cached: Path) -> bool:
     """A download may have broken off, and another program may have wanted only some of the files."""
+    if (cached / EXPORT_RECORD).exists():
+        return True
     if (cached / _CONFIG).exists() and weight_files(cached):
         return any((cached / name).exists() for name in _AUDIO_SETTINGS)
     checkpoint = icefall_repository.checkpoint_in(cached)

@@ -1,9 +1,11 @@
 """All that can be read of a run from its two folders, either of which may be absent, half written or damaged."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import (
     Json,
     appended_rows,
@@ -11,7 +13,7 @@ from recipe_guard.common.files import (
 )
 from recipe_guard.common.history import HISTORY_FILE, TrainingRecord, read_history
 from recipe_guard.data.layout import DataDir
-from recipe_guard.deploy.export.record import FAILED_FOLDER, RECORD_FILE, USUAL_FOLDER, ExportRecord
+from recipe_guard.deploy.export.record import CHECK_FILE, FAILED_FOLDER, RECORD_FILE, USUAL_FOLDER, ExportRecord
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.report import DamagedFiles
 from recipe_guard.report.corpus import Corpus, read_corpus
@@ -96,6 +98,9 @@ def read_exports(exp_dir: Path, trained_until: float, damage: DamagedFiles) -> l
         if (folder / RECORD_FILE).exists():
             with damage.reading(folder / RECORD_FILE):
                 record = ExportRecord.read(folder)
+                with suppress(OSError, RecipeError):
+                    in_full = ExportRecord.read(exp_dir, CHECK_FILE)
+                    record = in_full if in_full.without_utterances() == record else record
                 headlines = [comparison.headline for comparison in record.comparisons]
                 exports.append(Export(folder, record, headlines, _why_stale(folder, record, trained_until)))
     return exports

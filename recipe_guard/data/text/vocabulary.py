@@ -34,7 +34,7 @@ _CAPITAL = regex.compile(rf"(?:{TAG})(*SKIP)(*FAIL)|\p{{Lu}}")
 # Apostrophes, hyphens and tags are usual in transcripts made for recognition.
 _PUNCTUATION = regex.compile(rf"(?:['-]|{SPELLING})(*SKIP)(*FAIL)|\p{{P}}", regex.V1)
 
-_RECORD = "text.json"
+NORMALIZATION_FILE = "text.json"
 _SPECIAL_PIECE = regex.compile(r"<.+>")  # <blk>, or a byte
 _NOTABLE_UNKNOWN_SHARE = 0.01  # of the characters
 
@@ -179,15 +179,15 @@ def _example(table: CutTable, row: int, pattern: "regex.Pattern[str]") -> str:
 def record_normalization(data: DataDir, exp_dir: Path) -> None:
     """When training begins. The first release's preparation did not note its options."""
     if (options := data.options_of("import")).exists():
-        write_json(exp_dir / _RECORD, {"normalize_text": read_json(options)["normalize_case"]})
+        write_json(exp_dir / NORMALIZATION_FILE, {"normalize_text": read_json(options)["normalize_case"]})
     else:
-        (exp_dir / _RECORD).unlink(missing_ok=True)
+        (exp_dir / NORMALIZATION_FILE).unlink(missing_ok=True)
 
 
 def trained_normalization(exp_dir: Path, pieces: Sequence[str]) -> str | None:
     """`upper`, `lower` or None. Without a record, it is the one that leaves the tokenizer's `pieces` as they are."""
-    if (exp_dir / _RECORD).exists():
-        case: str | None = read_json(exp_dir / _RECORD).get("normalize_text")
+    if (exp_dir / NORMALIZATION_FILE).exists():
+        case: str | None = read_json(exp_dir / NORMALIZATION_FILE).get("normalize_text")
         log.info(f"The model was trained with --normalize-text {case or 'false'}.")
         return case
     case = suitable_normalization(pieces)

@@ -1,13 +1,16 @@
 """`export.json`: what was exported, how it compares with the checkpoint, and whether that is good enough."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import Json, read_json, write_json
+from recipe_guard.experiment.folder import EXPORT_RECORD
 
-RECORD_FILE = "export.json"
+RECORD_FILE = EXPORT_RECORD
+CHECK_FILE = "export_check.json"  # in EXP: the last record in full, with the ids and the words of utterances
 USUAL_FOLDER, FAILED_FOLDER = "export", "failed"  # in EXP, and in an export's folder
 
 _FEWEST_TO_FAIL = 3  # differing utterances: rounding alone can tip a close call or two
@@ -56,7 +59,7 @@ class Comparison:
         )
 
     def problem(self, tolerance: float) -> str | None:
-        if len(self.differing) < min(_FEWEST_TO_FAIL, self.utterances):
+        if self.utterances - self.equal < min(_FEWEST_TO_FAIL, self.utterances):
             return None
         # Quantisation is bound to change close calls, so it is judged by what they cost.
         if self.precision == "int8":
@@ -76,6 +79,7 @@ class ExportRecord:
     num_threads: int
     versions: dict[str, str]
     files: dict[str, Json]  # the size and the digest of each
+    longest_seconds: float = 0.0  # of a training utterance. Release 0.1.0 does not tell
     problems: list[str] = field(default_factory=list)
     not_compared: dict[str, dict[str, str]] = field(default_factory=dict)  # why, by split and id
     comparisons: list[Comparison] = field(default_factory=list)
@@ -95,15 +99,22 @@ class ExportRecord:
             why = "the checkpoint recognised no word" if self.comparisons else "there was no test audio"
             yield f"The export loads in sherpa-onnx, but is not proven: {why}."
 
-    def write(self, folder: Path) -> None:
-        write_json(folder / RECORD_FILE, {"status": self.status} | asdict(self))
+    def without_utterances(self) -> "ExportRecord":
+        """For a folder that will be handed over."""
+        return replace(self, not_compared={}, comparisons=[replace(each, differing=[]) for each in self.comparisons])
+
+    def write(self, folder: Path, name: str = RECORD_FILE) -> None:
+        write_json(folder / name, {"status": self.status} | asdict(self))
 
     @classmethod
-    def read(cls, folder: Path) -> "ExportRecord":
-        stored = read_json(folder / RECORD_FILE)
-        del stored["status"]
-        stored["comparisons"] = [
-            Comparison(**each | {"differing": [Difference(**one) for one in each["differing"]]})
-            for each in stored["comparisons"]
-        ]
-        return cls(**stored)
+    def read(cls, folder: Path, name: str = RECORD_FILE) -> "ExportRecord":
+        stored = read_json(folder / name)
+        try:
+            del stored["status"]
+            stored["comparisons"] = [
+                Comparison(**each | {"differing": [Difference(**one) for one in each["differing"]]})
+                for each in stored["comparisons"]
+            ]
+            return cls(**stored)
+        except (KeyError, TypeError) as error:
+            raise RecipeError(f"{folder / name} is not as `recipe-guard export` writes it ({error!r}).") from None

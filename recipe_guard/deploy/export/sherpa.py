@@ -11,7 +11,7 @@ from pathlib import Path
 
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.features import SAMPLE_RATE
-from recipe_guard.common.files import write_lines
+from recipe_guard.common.files import numbered_lines, write_lines
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.text.scripts import NOTABLE_SHARE, UNSPACED_CHARACTER
 from recipe_guard.models.tokenizer import SPECIAL_PIECES, Tokenizer
@@ -59,6 +59,42 @@ def write_vocabulary(tokenizer: Tokenizer, folder: Path) -> None:
         symbols = [*symbols, "<\u0180>" if tokenizer.is_byte_level else "<\ufffd>"]  # one more, which is never emitted
     write_lines(folder / TOKENS_FILE, (f"{symbol} {number}" for number, symbol in enumerate(symbols)))
     write_lines(folder / VOCABULARY_FILE, map("{}\t{:.9g}".format, tokenizer.pieces, _unigram_scores(tokenizer)))
+
+
+def without_paths(tokenizer: Tokenizer) -> bytes:
+    """A sentencepiece model remembers the files that it was trained on and written to."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    model = ModelProto.FromString(tokenizer.model)
+    if not model.trainer_spec.input and not model.trainer_spec.model_prefix:
+        return tokenizer.model
+    model.trainer_spec.ClearField("input")
+    model.trainer_spec.ClearField("model_prefix")
+    model.normalizer_spec.ClearField("normalization_rule_tsv")
+    model.ClearField("self_test_data")
+    return bytes(model.SerializeToString())
+
+
+def read_vocabulary(path: Path) -> Tokenizer:
+    """A tokenizer with the pieces of a bpe.vocab, and with the scores that `_unigram_scores` was given."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    model, kinds = ModelProto(), ModelProto.SentencePiece
+    special = dict(zip(SPECIAL_PIECES, (kinds.CONTROL, kinds.CONTROL, kinds.UNKNOWN), strict=True))
+    special |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
+    for _, line in numbered_lines(path):
+        piece, _, score = line.decode().rpartition("\t")
+        model.pieces.add(piece=piece, score=float(score), type=special.get(piece, kinds.NORMAL))
+    if min(each.score for each in model.pieces) >= 0:  # the worth of merges, and not the logarithm of a probability
+        model.trainer_spec.model_type = model.trainer_spec.BPE
+        for rank, each in enumerate(model.pieces):
+            each.score = -rank
+    model.trainer_spec.byte_fallback = any(each.type == kinds.BYTE for each in model.pieces)
+    # No space starts the transcripts of a model of characters.
+    model.normalizer_spec.add_dummy_prefix = any(
+        len(each.piece) > 1 for each in model.pieces if each.type == kinds.NORMAL
+    )
+    return Tokenizer(model.SerializeToString(), str(path))
 
 
 def _unigram_scores(tokenizer: Tokenizer) -> list[float]:

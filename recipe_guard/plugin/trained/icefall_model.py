@@ -20,13 +20,14 @@ from recipe_guard.common.feasibility import SUBSAMPLING
 from recipe_guard.common.features import NUM_MEL_BINS, SILENCE
 from recipe_guard.decode.options import ModelOptions, UnsupportedModel
 from recipe_guard.decode.trained_model import StreamingEncoder, TrainedModel
-from recipe_guard.experiment.checkpoints import load_weights
+from recipe_guard.experiment.checkpoints import Checkpoint, load_weights, peek
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.safe_load import restrict_torch_load
 from recipe_guard.losses.backend import import_k2
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.models.transducer import TransducerHead
 from recipe_guard.plugin import k2_shim
+from recipe_guard.plugin.script.flags import model_flags
 from recipe_guard.plugin.script.patching import explaining_import_errors, import_paths
 from recipe_guard.plugin.trained.origin import find_script, find_tokenizer, for_decoding
 from recipe_guard.plugin.trained.zipformer import (
@@ -134,6 +135,12 @@ class IcefallModel(TrainedModel):
     def sherpa_onnx_type(self) -> str:
         require_zipformer(self.recipe.script.parent)
         return "zipformer2"
+
+    def portable_checkpoint(self) -> Checkpoint:
+        flags = model_flags(self.recipe.script, peek(self.checkpoints[-1]))  # `params` has only one of its chunk sizes
+        return {flag[2:].replace("-", "_"): value for flag, value in flags.items()} | {
+            "model": self.module.state_dict()
+        }
 
     def trace_encoder(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         forget_positions(self.module.encoder)
