@@ -22,6 +22,7 @@ from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.data.text.vocabulary import record_normalization
+from recipe_guard.data.text.word_counts import warn_if_too_small
 from recipe_guard.experiment import checkpoints
 from recipe_guard.experiment.checkpoints import Checkpoint
 from recipe_guard.experiment.finetuning import Finetuning
@@ -105,6 +106,8 @@ class Recipe:
             planned.add_schedule(plan, POSITIVE(seconds, click.Option(["--max-duration"])), known)
             planned.save(experiment)
             record_normalization(data, experiment.root)
+            if not finetuning:
+                warn_if_too_small(data)
         if "--spec-aug-start-epoch" in for_exec:
             planned.exec_flags.pop("--spec-aug-wait-epochs", None)
         planned.announce(plan, [*given, *spell(for_exec)])

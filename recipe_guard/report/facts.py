@@ -13,11 +13,19 @@ from recipe_guard.common.files import (
 )
 from recipe_guard.common.history import HISTORY_FILE, TrainingRecord, read_history
 from recipe_guard.data.layout import DataDir
+from recipe_guard.data.text.word_counts import WordCounts
 from recipe_guard.deploy.export.record import CHECK_FILE, FAILED_FOLDER, RECORD_FILE, USUAL_FOLDER, ExportRecord
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.report import DamagedFiles
 from recipe_guard.report.corpus import Corpus, read_corpus
-from recipe_guard.report.scores import MethodComparison, Score, compare_methods, read_scores, unfinished_decodings
+from recipe_guard.report.scores import (
+    MethodComparison,
+    Score,
+    compare_methods,
+    compare_with_bases,
+    read_scores,
+    unfinished_decodings,
+)
 from recipe_guard.suspects.listing import RANKING_FILE, Ranking, read_ranking
 
 _EXAMPLES = 10
@@ -121,11 +129,14 @@ class Facts:
     experiment: Experiment
     failed_stage: str | None  # of run.sh, which alone knows
     corpus: Corpus | None
+    word_counts: WordCounts | None
+    is_finetuned: bool
     history: TrainingRecord
     events: Events
     last_epoch: int | None
-    scores: list[Score]
+    scores: list[Score]  # of the run's own model
     comparisons: list[MethodComparison]
+    base_comparisons: list[MethodComparison]  # with the model that fine-tuning started from
     unfinished_decodings: list[str]
     ranking: Ranking | None
     exports: list[Export]
@@ -148,6 +159,11 @@ class Facts:
         return not (self.corpus or self.has_trained or self.scores or self.unfinished_decodings or self.damage)
 
     @property
+    def train_hours(self) -> float | None:
+        train = self.corpus.splits.get("train") if self.corpus else None
+        return train.remaining.seconds / 3600 if train else None
+
+    @property
     def left_out_in_training(self) -> int:
         """Utterances that preparation had not already rejected."""
         return sum(len(ids - self.rejected_ids(split)) for split, ids in self.events.left_out.items())
@@ -165,11 +181,22 @@ class Facts:
     def current_scores(self) -> list[Score]:
         return [score for score in self.scores if not score.why_stale]
 
+    @property
+    def stressed_scores(self) -> list[Score]:
+        return [score for score in self.current_scores if score.stress]
+
 
 def gather(data: DataDir, exp_dir: Path, failed_stage: str | None = None) -> Facts:
     damage, history, ranking, has_other_tokenizer = DamagedFiles(), TrainingRecord(), None, False
     experiment, events = Experiment(exp_dir), read_events(exp_dir, damage)
-    corpus, scores = read_corpus(data, events.left_out, damage), read_scores(exp_dir, data, damage)
+    corpus, results = read_corpus(data, events.left_out, damage), read_scores(exp_dir, data, damage)
+    scores, bases = [each for each in results if not each.is_of_base], [each for each in results if each.is_of_base]
+    word_counts, is_finetuned = None, bool(bases)
+    if corpus and corpus.token_rates:  # which shows that train's cuts can be read
+        word_counts = WordCounts.of_train(data)
+    if scores and not bases:
+        with damage.reading(exp_dir):
+            is_finetuned = bool(experiment.provenance().base)
     with damage.reading(exp_dir / HISTORY_FILE):
         history = read_history(exp_dir)
     with damage.reading(exp_dir / RANKING_FILE):
@@ -188,11 +215,14 @@ def gather(data: DataDir, exp_dir: Path, failed_stage: str | None = None) -> Fac
         experiment,
         failed_stage,
         corpus,
+        word_counts,
+        is_finetuned,
         history,
         events,
         max(experiment.epochs(), default=None),
         scores,
         compare_methods(scores),
+        compare_with_bases(bases, scores),
         unfinished_decodings(exp_dir),
         ranking,
         read_exports(exp_dir, history.trained_until, damage),

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import Json, read_json
@@ -22,6 +22,19 @@ _WORST = 10
 _MOST_COMPARISONS = 24
 
 
+class Stress(NamedTuple):
+    """What `evaluate --stress true` found."""
+
+    percent: dict[str, float]  # by each condition's description
+    noise_clips: int
+    noise_clips_with_words: int
+
+    @classmethod
+    def of(cls, stored: Json) -> "Stress":
+        percent = {str(each["description"]): float(each["percent"]) for each in stored["conditions"]}
+        return cls(percent, int(stored["noise_alone"]["clips"]), int(stored["noise_alone"]["with_words"]))
+
+
 @dataclass
 class Score:
     folder: Path
@@ -30,10 +43,12 @@ class Score:
     speakers: dict[str, ErrorRate]
     headline: str
     written_at: float
+    stress: Stress | None
     why_stale: str = ""
     worst: list[Scored] = field(default_factory=list)
     confusions: list[tuple[tuple[str, str], int]] = field(default_factory=list)
     with_errors: int = 0  # decoded utterances
+    errors_of_form: int = 0  # of case or punctuation
     stored: StoredResult | None = None  # unless its recogs.txt is gone or damaged
 
     @property
@@ -45,6 +60,11 @@ class Score:
         return self.folder.name
 
     @property
+    def is_of_base(self) -> bool:
+        """Of the model that fine-tuning started from."""
+        return "base" in self.result
+
+    @property
     def is_complete(self) -> bool:
         return not self.result["missing"] and self.result["decoded"] >= self.result["expected"]
 
@@ -52,6 +72,11 @@ class Score:
     def weights(self) -> str:
         names = self.result["checkpoints"]
         return " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+
+    @property
+    def oov_percent(self) -> float:
+        """Of the words that its language model lacks."""
+        return float(self.result.get("lm", {}).get("oov", 0.0))
 
     @property
     def by_hotwords(self) -> dict[str, ErrorRate]:
@@ -96,8 +121,9 @@ def _read_score(path: Path) -> Score:
     if not all(isinstance(number, int | float) for number in numbers):
         raise TypeError("a count is not a number")
     result |= {key: list(map(str, result[key])) for key in ("missing", "checkpoints", "leaks")}
-    result["why_missing"] = dict(result["why_missing"])
-    return Score(path.parent, result, rate, speakers, headline(result, names_missing=False), path.stat().st_mtime)
+    result |= {key: dict(result[key]) for key in ("why_missing", "lm", "base") if key in result}
+    line, stress = headline(result, names_missing=False), Stress.of(result["stress"]) if "stress" in result else None
+    return Score(path.parent, result, rate, speakers, line, path.stat().st_mtime, stress)
 
 
 def _examine(score: Score, data: DataDir) -> None:
@@ -110,6 +136,7 @@ def _examine(score: Score, data: DataDir) -> None:
     score.worst = heapq.nlargest(_WORST, scored, key=lambda one: (one.errors, -one.ref_units))
     wrong = Counter(pair for utterance in scored for pair in utterance.alignment if pair[0] != pair[1])
     score.confusions, score.with_errors = wrong.most_common(_WORST), len(scored)
+    score.errors_of_form = sum(utterance.errors_of_form for utterance in scored)
 
     if (path := data.references(score.split)).exists():
         # An icefall recipe may have changed the texts before it scored them, so there score.json has the fingerprint.
@@ -130,17 +157,47 @@ class MethodComparison:
         caveat = " Their weights differ too: {} and {}.".format(*weights) if weights[0] != weights[1] else ""
         return self.sentence_on(self.comparison.overall) + caveat
 
+    @property
+    def sentence_on_training(self) -> str:
+        """Where the baseline is the model that fine-tuning started from."""
+        overall, name = self.comparison.overall, self.score.rate.name
+        outcome = {"b_better": "helped", "a_better": "made it worse", "unclear": "made no clear difference"}
+        return (
+            f"{self.score.split}: training {outcome[overall.verdict]}. The {name} went from "
+            f"{overall.percent(overall.errors_a):.2f}% with {self.baseline.result['base'].get('from')} to "
+            f"{overall.percent(overall.errors_b):.2f}% (95% interval of the change: {overall.interval[0]:+.2f} to "
+            f"{overall.interval[1]:+.2f})."
+        )
+
     def sentence_on(self, difference: Difference) -> str:
         return sentence(difference, self.comparison.metric, self.baseline.method, self.score.method)
 
 
 def compare_methods(scores: Sequence[Score]) -> list[MethodComparison]:
-    """Of the scores that are current and complete."""
-    usable = [score for score in scores if score.stored and score.is_complete and not score.why_stale]
-    found: list[MethodComparison] = []
+    usable, pairs = list(filter(_is_comparable, scores)), []
     for score in usable:
         by_method = {other.method: other for other in usable if other.split == score.split}
-        baseline = by_method[_baseline_of(score.method, by_method)]
+        pairs.append((by_method[_baseline_of(score.method, by_method)], score))
+    return _compare(pairs)
+
+
+def compare_with_bases(bases: Sequence[Score], scores: Sequence[Score]) -> list[MethodComparison]:
+    """Each under the base's own search, or else under the plainest."""
+    pairs = []
+    for base in filter(_is_comparable, bases):
+        if by_method := {each.method: each for each in scores if each.split == base.split and _is_comparable(each)}:
+            method = str(base.result["base"].get("method"))
+            pairs.append((base, by_method.get(method) or by_method[_baseline_of(method, by_method)]))
+    return _compare(pairs)
+
+
+def _is_comparable(score: Score) -> bool:
+    return bool(score.stored) and score.is_complete and not score.why_stale
+
+
+def _compare(pairs: Sequence[tuple[Score, Score]]) -> list[MethodComparison]:
+    found: list[MethodComparison] = []
+    for baseline, score in pairs:
         if baseline is not score and baseline.stored and score.stored and len(found) < _MOST_COMPARISONS:
             with suppress(RecipeError):  # two of a recipe's scripts may score different texts
                 found.append(MethodComparison(baseline, score, compare(baseline.stored, score.stored)))

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from recipe_guard.common.console import plural, some
+from recipe_guard.report.advice import HIGH_PERCENT, advise, best_scores, meaning
 from recipe_guard.report.facts import Facts
 from recipe_guard.report.scores import Score
-from recipe_guard.scoring.error_rates import USELESS_PERCENT
 
 Level = Literal["done", "caution", "failed"]
 
+_MOST_SETS_EXPLAINED = 5
 _SEE_OUTPUT = "The command's own output says why. If it was interrupted, the same command resumes it."
 
 
@@ -23,12 +24,17 @@ class Conclusion:
     title: str
     reasons: list[str]  # for the title
     cautions: list[str]  # whatever else bears on how far to trust the run
+    advice: list[str]  # on lowering the error rate, the likeliest to help first
 
 
 def judge(facts: Facts, max_rejected: float, allow_missing: bool = False) -> Conclusion:
     level, title, reasons = _outcome(facts, _over_budget(facts, max_rejected), allow_missing)
     cautions = [caution for caution in _cautions(facts) if caution not in reasons]
-    return Conclusion("caution" if level == "done" and cautions else level, title, reasons, cautions)
+    best = best_scores(facts) if level != "failed" else []
+    reasons += map(meaning, best[:_MOST_SETS_EXPLAINED])
+    reasons += [each.sentence_on_training for each in facts.base_comparisons if best]
+    advice = advise(facts, best[0]) if best else []
+    return Conclusion("caution" if level == "done" and cautions else level, title, reasons, cautions, advice)
 
 
 def _outcome(facts: Facts, over_budget: list[str], allow_missing: bool) -> tuple[Level, str, list[str]]:
@@ -54,9 +60,12 @@ def _outcome(facts: Facts, over_budget: list[str], allow_missing: bool) -> tuple
         problems = [problem for export in facts.exports if not export.why_stale for problem in export.record.problems]
         return "failed", "The export failed", problems or [_SEE_OUTPUT]
     if scores:
-        splits = list(dict.fromkeys(score.split for score in scores))
-        leak = ", but with a leak" if any(score.result["leaks"] for score in scores) else ""
-        return "done", f"Every utterance of {some(splits)} is scored{leak}", []
+        title = f"Every utterance of {some(list(dict.fromkeys(score.split for score in scores)))} is scored"
+        if any(score.result["leaks"] for score in scores):
+            return "caution", f"{title}, but with a leak", []
+        if any(score.rate.percent >= HIGH_PERCENT for score in best_scores(facts)):
+            return "caution", f"{title}, but the model makes many errors", []
+        return "done", title, []
     if facts.scores:
         return "caution", "The scores are out of date", [facts.scores[0].why_stale, "Decode again."]
     if facts.damage:
@@ -120,8 +129,8 @@ def _cautions(facts: Facts) -> Iterator[str]:
             yield f"There is no current score for {some(unscored)}."
         elif all(score.split == "dev" for score in scores):
             yield "Only dev is scored, and no test set."
-        if min(score.rate.percent for score in scores) >= USELESS_PERCENT:
-            yield "The model recognises next to nothing. Look at the loss curves: it may need more epochs or data."
+        if any(each.comparison.overall.verdict == "a_better" for each in facts.base_comparisons):
+            yield "The model that training started from is better. Use that one, or train with a lower --base-lr."
         yield from _older_weights(facts)
         if not facts.corpus and (facts.exp_dir / "run.json").exists():
             yield f"{facts.data.root} holds no prepared data, so the scores were not checked against the test sets."
@@ -156,6 +165,7 @@ def summarize(facts: Facts, verdict: Conclusion) -> Iterator[str]:
 
     splits = facts.corpus.splits.values() if facts.corpus else ()
     sections = {
+        "What would help most": [f"{number}. {advice}" for number, advice in enumerate(verdict.advice, 1)],
         f"Results ({facts.exp_dir}/decode)": list(_results(facts)),
         f"Data ({facts.data.root}/ledger)": [x for each in splits for x in (*each.tally.causes(), each.tally.totals())],
         f"Training ({facts.exp_dir}/guard)": list(_training(facts)),
@@ -178,6 +188,11 @@ def _results(facts: Facts) -> Iterator[str]:
     for score in facts.current_scores:
         missing[score.split] |= set(score.result["missing"]) - facts.rejected_ids(score.split)
     yield from (f"{split}: not decoded: {some(sorted(ids))}" for split, ids in missing.items() if ids)
+    for score in facts.current_scores:
+        if stress := score.stress:
+            rates = ", ".join(f"{percent:.2f}% {condition}" for condition, percent in stress.percent.items())
+            noises = f"words in {stress.noise_clips_with_words} of {plural(stress.noise_clips, 'clip')} of noise alone"
+            yield f"{score.split}, {score.method}: {rates}; {noises}."
     for each in facts.comparisons:
         yield f"{each.score.split}, from {each.baseline.method} to {each.score.method}. {each.sentence}"
 

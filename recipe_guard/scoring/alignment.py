@@ -18,6 +18,7 @@ from recipe_guard.data.text.scripts import NOTABLE_SHARE, split_units, unspaced_
 NO_WORD = ""  # in an alignment; unlike "*", no transcript can hold it
 MAX_CHARACTERS = 250_000  # of one utterance, without its spaces: five hours of English. The time grows with its square
 _LARGEST_KALDI_TABLE = 1000 * 1000  # reference units times hypothesis units
+NOTABLE_SHARE_OF_ERRORS = 0.1  # that are only of case or punctuation
 
 Pairs = list[tuple[str, str]]
 
@@ -35,6 +36,12 @@ class Scored:
     @property
     def errors(self) -> int:
         return sum(ref != hyp for ref, hyp in self.alignment)
+
+    @property
+    def errors_of_form(self) -> int:
+        """Those that --normalize-text would take out: of case and of punctuation."""
+        wrong = (pair for pair in self.alignment if pair[0] != pair[1])
+        return sum(normalize(ref, "upper") == normalize(hyp, "upper") for ref, hyp in wrong)
 
     @property
     def ref_units(self) -> int:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from recipe_guard.common.console import plural, some
@@ -15,10 +16,10 @@ from recipe_guard.data.ledger import printable, read_ledger
 from recipe_guard.data.references import fingerprint, read_references
 from recipe_guard.data.text.lines import Entry, has_undecoded_bytes, read_entries, read_filled_lines
 from recipe_guard.data.text.markup import Choices, optional_notes, parse_choices, plain_text
-from recipe_guard.data.text.normalize import fold_case, is_turkish
+from recipe_guard.data.text.normalize import fold_case, is_turkish, normalize
 from recipe_guard.data.text.scripts import case_of
 from recipe_guard.scoring import error_rates
-from recipe_guard.scoring.alignment import align
+from recipe_guard.scoring.alignment import NOTABLE_SHARE_OF_ERRORS, Scored, align
 from recipe_guard.scoring.result_files import write_results
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,14 @@ class Coverage:
         self.texts.setdefault(name, "")
         self.why_missing.setdefault(name, reason)
 
+    def normalize(self, hypotheses: Mapping[str, str], case: str) -> dict[str, str]:
+        """As --normalize-text does. The references change in place, and the hypotheses are returned."""
+        plain = partial(normalize, case=case, turkish=is_turkish([*self.texts.values(), *hypotheses.values()]))
+        self.choices = {name: tuple(tuple(map(plain, each)) for each in own) for name, own in self.choices.items()}
+        self.texts = {name: plain(text) for name, text in self.texts.items()}
+        self.texts |= {name: plain_text(own) for name, own in self.choices.items()}
+        return {name: plain(text) for name, text in hypotheses.items()}
+
     def score(
         self, hypotheses: Mapping[str, str], folder: Path | OutputFolder | None, how: Json, hotwords: Sequence[str] = ()
     ) -> Json:
@@ -80,6 +89,7 @@ class Coverage:
         # An icefall recipe may have rewritten a reference, which then stands as it is.
         choices = {name: own for name, own in self.choices.items() if _says(own, self.texts.get(name, ""))}
         scored = align(self.texts, self._in_the_references_case(found), self.speakers, choices=choices)
+        self._warn_of_form(scored)
         audio_seconds = round(sum(self.seconds.get(name, 0.0) for name in found), 2)
         result = error_rates.score(scored, hotwords)
         result |= {"leaks": list(self.leaks), "why_missing": self.why_missing, "audio_seconds": audio_seconds} | how
@@ -110,15 +120,22 @@ class Coverage:
     def _in_the_references_case(self, hypotheses: dict[str, str]) -> dict[str, str]:
         """References that are all in one case do not test the case. Mixed ones do."""
         wanted, found = case_of(self.texts.values()), case_of(hypotheses.values())
-        if not wanted or not found or wanted == found:
+        if not wanted or not found or wanted in (found, "mixed"):
             return hypotheses
-        cases = f"{self.name}: the references are in {wanted} case, and the hypotheses in {found} case."
-        if wanted == "mixed":
-            log.warning(f"{cases} A word in the wrong case counts as an error.")
-            return hypotheses
-        log.warning(f"{cases} They are scored in {wanted} case.")
+        log.warning(
+            f"{self.name}: the references are in {wanted} case, and the hypotheses in {found} case. They are scored in "
+            f"{wanted} case."
+        )
         turkish = is_turkish([*self.texts.values(), *hypotheses.values()])
         return {name: fold_case(text, wanted, turkish) for name, text in hypotheses.items()}
+
+    def _warn_of_form(self, scored: Sequence[Scored]) -> None:
+        wrong, remedy = [each for each in scored if each.errors], "--normalize-text true takes such errors out."
+        errors, of_form = sum(each.errors for each in wrong), sum(each.errors_of_form for each in wrong)
+        if wrong and all(" ".join(each.ref).upper() == " ".join(each.hyp).upper() for each in wrong):
+            log.warning(f"{self.name}: the hypotheses differ from the references only in case. {remedy}")
+        elif of_form and of_form >= NOTABLE_SHARE_OF_ERRORS * errors:
+            log.warning(f"{self.name}: case or punctuation makes {of_form:,} of {plural(errors, 'error')}. {remedy}")
 
 
 def _says(choices: Choices, text: str) -> bool:

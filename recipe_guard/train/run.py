@@ -22,6 +22,7 @@ from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import lasting_rejections
 from recipe_guard.data.text.vocabulary import record_normalization
+from recipe_guard.data.text.word_counts import warn_if_too_small
 from recipe_guard.decode.trained_conformer import TrainedConformer, checkpoint_of, verify
 from recipe_guard.experiment import checkpoints, older_folders
 from recipe_guard.experiment.checkpoints import Checkpoint
@@ -260,6 +261,8 @@ class Run:
             run = {"model_settings": asdict(self.model.settings), "seed": options.seed, "precision": self.precision}
             write_json(experiment.root / "run.json", run)
             record_normalization(DataDir(options.data_dir), experiment.root)
+            if not self.position.step and not options.finetuning:
+                warn_if_too_small(DataDir(options.data_dir))
             History(experiment.root).settings(self.parameter_count, self.schedule.base_lr, options.seed)
 
     def first_masked_step(self) -> int:

@@ -15,7 +15,7 @@ from rapidfuzz.distance import Levenshtein
 from recipe_guard.common.files import read_json
 from recipe_guard.scoring import error_rates
 from recipe_guard.scoring.alignment import align
-from recipe_guard.scoring.coverage import read_reference_file
+from recipe_guard.scoring.coverage import Coverage, read_reference_file
 from recipe_guard.scoring.error_rates import ErrorRate
 
 
@@ -54,6 +54,26 @@ def test_repeated_and_unknown_ids_are_refused(tmp_path):
     assert "hyp:3: the id a is repeated" in score(tmp_path, ["a X", "b Y"], ["a X", "b Y", "a X"], code=1).err
     assert "ref:2: the id a is repeated" in score(tmp_path, ["a X", "a Y"], ["a X"], code=1).err
     assert "lacks: a_dup0" in score(tmp_path, ["a X"], ["a X", "a_dup0 X"], code=1).err
+
+
+@pytest.mark.parametrize(
+    ("hyp", "errors", "warning"),
+    [
+        ("a call Ada, Bob", 2, "differ from the references only in case"),
+        ("a CALL ADA, BOB", 3, "differ from the references only in case"),
+        ("a Call Ada Rob", 2, "case or punctuation makes 1 of 2 errors"),
+    ],
+)
+def test_errors_of_case_and_punctuation_are_named(caplog, hyp, errors, warning):
+    assert Coverage("ref", {"a": "Call Ada, bob"}).score({"a": hyp[2:]}, None, {})["errors"] == errors
+    assert warning in caplog.text
+
+
+def test_both_files_are_normalized_and_a_choice_of_wordings_stays_one(tmp_path):
+    ref, hyp = ["Well, (uh) { it's / it is } Ada. (a)", "Good-bye! (b)"], ["well it is ada (a)", "Good night. (b)"]
+    done = score(tmp_path, ref, hyp, "--normalize-text", "true")
+    assert "[ 1 / 7, 0 ins, 0 del, 1 sub ]" in done.out
+    assert "case" not in done.err
 
 
 def test_the_interval_is_that_of_a_binomial():

@@ -15,7 +15,8 @@ from recipe_guard.data.ledger import read_ledger, write_ledger
 @pytest.mark.slow
 def test_a_clean_run(prepared, exp):
     page = report(prepared, exp)
-    assert page.verdict == ("done", "Every utterance of test is scored")
+    assert page["h1"].startswith("Every utterance of test is scored")
+    assert {"class": "cautions"} not in page.all("ul")
     assert f"{score(exp)['wer']:.2f}% WER" in page["header"]
     assert "95% interval {:.2f} to {:.2f}".format(*score(exp)["wer_ci95"]) in page["header"]
     assert "Given 90" in page["flow"]
@@ -121,7 +122,7 @@ def test_an_incomplete_score(data, exp):
 def test_a_version_1_folder(tmp_path):
     stored = shutil.copytree(ROOT / "tests/formats/v1", tmp_path / "v1")
     page = report(stored / "data", stored / "exp")
-    assert page["h1"] == "Every utterance of test is scored"
+    assert page["h1"] == "Every utterance of test is scored, but the model makes many errors"
     assert "recorded no losses" in page["training"]
     assert "train-001 has 2 supervisions" in page["batches"]
     assert len(page.all("img")) == 1
@@ -135,7 +136,8 @@ def test_an_icefall_experiment_without_prepared_data(decoded, tmp_path):
     history = History(exp)
     history.scanned([Scanned(12.0, 40, None), Scanned(2.0, 100, 100)], chosen=False)
     page = report(tmp_path / "no-data", exp)
-    assert page.verdict == ("done", "Every utterance of test is scored")
+    assert page["h1"].startswith("Every utterance of test is scored")
+    assert {"class": "cautions"} not in page.all("ul")
     assert "1 did not fit, so such batches run in pieces" in page["training"]
 
 
