@@ -9,7 +9,7 @@ from toy import Model, make_batch, tokenize
 from recipe_guard.cli import cli
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("egs/*/ASR/*.md")]
-ICEFALL_FLAGS = {"--causal", "--concatenate-cuts", "--drop-last", "--ref-duration", "--use-ctc"}
+ICEFALL_FLAGS = {"--concatenate-cuts", "--drop-last", "--ref-duration", "--use-ctc"}
 ICEFALL_FLAGS |= {"--average-period", "--init-modules", "--lr-batches", "--start-batch", "--start-epoch", "--use-mux"}
 
 

@@ -25,6 +25,7 @@ from recipe_guard.decode.ctc_search import (
 )
 from recipe_guard.decode.guidance import Guidance
 from recipe_guard.decode.options import DEFAULT_METHODS, GUIDED_METHODS, METHODS, SearchOptions
+from recipe_guard.decode.streaming import StreamingEncoder
 from recipe_guard.decode.token_path import TokenPath
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.decode.transducer_search import TransducerSearch
@@ -75,10 +76,13 @@ class Decoder:
         return self.search(self.encode(features), method, self.guidance_of(method).fusions(method))
 
     def encode(self, features: Sequence[Tensor]) -> list[list[Tensor]]:
-        """The encoder's output for each chunk of each utterance."""
-        chunking = self.model.chunking
-        chunks = [[x[start : start + chunking.frames] for start in chunking.starts(len(x))] for x in features]
-        encoded = self.model.encode(list(itertools.chain(*chunks)), self.options.batch_seconds)
+        """The encoder's output for each chunk of each utterance. A causal model takes any length in one."""
+        chunking, streaming = self.model.chunking, self.streaming
+        chunks = [
+            [x] if streaming else [x[start : start + chunking.frames] for start in chunking.starts(len(x))]
+            for x in features
+        ]
+        encoded = self.model.encode(list(itertools.chain(*chunks)), self.options.batch_seconds, streaming)
         if not all(frames.isfinite().all() for frames in encoded):
             raise RecipeError("its features, or the encoder's output for them, are not finite")
         outputs = iter(encoded)
@@ -104,10 +108,10 @@ class Decoder:
             log_probs = list(map(self.model.ctc_log_probs, encoded))
             paths = guided_ctc_search(log_probs, self.guidance.options.max_active_states, fusions)
         elif method == "greedy_search":
-            paths = self._transducer.greedy(pad_sequence(encoded, True), list(map(len, encoded)))
+            paths = self.transducer_search.greedy(pad_sequence(encoded, True), list(map(len, encoded)))
         else:
             batch = pad_sequence(encoded, True), list(map(len, encoded))
-            search, size = self._transducer, self.options.beam_size
+            search, size = self.transducer_search, self.options.beam_size
             paths = search.guided(*batch, size, fusions) if fusions else search.beam(*batch, size)
         return [(path, 0) for path in paths]
 
@@ -118,7 +122,11 @@ class Decoder:
         return collapse_to_path(labels, log_probs_of(labels, log_probs)), best.retries if best else 0
 
     @cached_property
-    def _transducer(self) -> TransducerSearch:
+    def streaming(self) -> StreamingEncoder | None:
+        return self.model.streaming(None, None)
+
+    @cached_property
+    def transducer_search(self) -> TransducerSearch:
         return TransducerSearch(self.model.transducer, len(self.tokenizer), self.model.device)
 
     @cached_property

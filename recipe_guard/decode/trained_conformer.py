@@ -10,10 +10,12 @@ from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.features import FEATURE_SETTINGS
 from recipe_guard.common.files import FORMAT_VERSION, digest
 from recipe_guard.decode.options import ModelOptions
+from recipe_guard.decode.streaming import StreamingEncoder
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.experiment.checkpoints import Average, Checkpoint, load_weights, peek, require_kind
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.models.asr_model import AsrModel, ModelSettings
+from recipe_guard.models.causal import CausalConformer, StreamingConformer
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.models.transducer import TransducerHead
 
@@ -21,8 +23,6 @@ from recipe_guard.models.transducer import TransducerHead
 @dataclass
 class TrainedConformer(TrainedModel):
     module: AsrModel
-
-    sherpa_onnx_type = "conformer"
 
     @classmethod
     def is_in(cls, folder: Path) -> bool:
@@ -59,6 +59,15 @@ class TrainedConformer(TrainedModel):
         return checkpoint_of(self.module, self.tokenizer) | {
             "plan": {"size": peek(self.checkpoints[-1])["plan"]["size"]}
         }
+
+    @property
+    def sherpa_onnx_type(self) -> str:
+        return "zipformer2" if self.module.settings.causal else "conformer"  # see StreamingConformer
+
+    def streaming(self, chunk_size: int | None, left_context_frames: int | None) -> StreamingEncoder | None:
+        if not isinstance(encoder := self.module.encoder, CausalConformer):
+            return None
+        return StreamingConformer(encoder, chunk_size, left_context_frames)
 
 
 def checkpoint_of(model: AsrModel, tokenizer: Tokenizer) -> Checkpoint:

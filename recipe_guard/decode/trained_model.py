@@ -1,10 +1,11 @@
 """The one interface of a trained model. Searches, suspects, segmenting and export ask it, and never for its kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from recipe_guard.common.features import FRAME_SECONDS
 from recipe_guard.decode.chunks import Chunking
 from recipe_guard.decode.front_end import FrontEnd
 from recipe_guard.decode.options import ModelOptions
+from recipe_guard.decode.streaming import StreamingEncoder, encode_in_chunks
 from recipe_guard.experiment.checkpoints import Checkpoint
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.models.transducer import TransducerHead
@@ -24,20 +26,6 @@ from recipe_guard.runtime.devices import device_of
 from recipe_guard.runtime.failures import in_halves, is_out_of_memory
 
 _CHUNK_SECONDS = (8.0, 30.0)  # the longest training utterance, within these bounds
-
-
-class StreamingEncoder(Protocol):
-    """A causal encoder as sherpa-onnx calls it: on one chunk, with the states that the chunk before left."""
-
-    input_frames: int  # of a chunk, with those that it looks ahead
-    sizes: dict[str, int]  # for export.json
-    metadata: dict[str, Any]  # from which sherpa-onnx makes the first states
-
-    def first_states(self, batch_size: int) -> Iterator[tuple[str, Tensor, int]]:
-        """Each one's name, value and batch axis."""
-
-    def encode_chunk(self, features: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
-        """The encoder's output, and then the next states."""
 
 
 @dataclass
@@ -110,21 +98,25 @@ class TrainedModel(ABC):
             self.module.to(torch.device("cuda", rank % torch.cuda.device_count()))
 
     @torch.no_grad()
-    def encode(self, features: Sequence[Tensor], batch_seconds: float) -> list[Tensor]:
-        """Each matrix whole, in batches that fit in memory."""
+    def encode(
+        self, features: Sequence[Tensor], batch_seconds: float, streaming: StreamingEncoder | None = None
+    ) -> list[Tensor]:
+        """Each matrix whole, or else by `streaming`, in batches that fit in memory."""
+        together = partial(self._encode_together, streaming)
         features = [pad_to(matrix, self.shortest_frames) for matrix in features]
         if self.device.type == "cpu":
             batch_seconds = min(batch_seconds, self.cpu_batch_seconds)
         at_a_time, outputs = max(1, int(batch_seconds / FRAME_SECONDS / max(map(len, features)))), []
         for start in range(0, len(features), at_a_time):
-            for _, encoded in in_halves(self._encode_together, features[start : start + at_a_time], is_out_of_memory):
+            for _, encoded in in_halves(together, features[start : start + at_a_time], is_out_of_memory):
                 if isinstance(encoded, Exception):
                     raise encoded
                 outputs += encoded
         return outputs
 
-    def _encode_together(self, features: Sequence[Tensor]) -> list[Tensor]:
+    def _encode_together(self, streaming: StreamingEncoder | None, features: Sequence[Tensor]) -> list[Tensor]:
         lengths = torch.tensor([len(matrix) for matrix in features], device=self.device)
         padded = pad_sequence(list(features), True, self.front_end.padding).to(self.device)
-        encoded, lengths = self.forward_encoder(padded, lengths)
+        encoder = partial(encode_in_chunks, streaming) if streaming else self.forward_encoder
+        encoded, lengths = encoder(padded, lengths)
         return [frames[:length] for frames, length in zip(encoded, lengths.tolist(), strict=True)]

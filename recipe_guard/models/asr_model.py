@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from recipe_guard.common.feasibility import BLANK_ID
+from recipe_guard.models.causal import CausalConformer
 from recipe_guard.models.conformer import Conformer, Size, Subsampling
 from recipe_guard.models.transducer import Transducer, expect_blank
 
@@ -21,6 +22,7 @@ class ModelSettings:
     feature_dim: int = 80
     context_size: int = 2  # tokens that the transducer's decoder sees
     dropout: float = 0.1
+    causal: bool = False
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "ModelSettings":
@@ -32,7 +34,7 @@ class AsrModel(nn.Module):
         super().__init__()
         self.settings = settings
         size = settings.size
-        self.encoder = Conformer(size, settings.feature_dim, settings.dropout)
+        self.encoder = (CausalConformer if settings.causal else Conformer)(size, settings.feature_dim, settings.dropout)
         if "transducer" in settings.heads:
             self.transducer = Transducer(size.dim, size.joiner_dim, settings.vocab_size, settings.context_size)
         if "ctc" in settings.heads:

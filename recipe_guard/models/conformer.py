@@ -3,7 +3,7 @@
 Nothing in it looks across the batch or at padding, so an utterance's result does not depend on its batch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
@@ -17,7 +17,7 @@ from recipe_guard.runtime.devices import is_float32_on_cpu
 
 _ROTARY_BASE = 10_000.0
 _INITIAL_BRANCH_SCALE = 0.3
-_FEATURE_FLOOR = -16.0  # digital silence is -23, far below any real recording
+FEATURE_FLOOR = -16.0  # digital silence is -23, far below any real recording
 _FEATURE_SPREAD = 3.0  # about the standard deviation of log mel energies
 
 
@@ -43,6 +43,27 @@ PRESETS = {
 def is_real(lengths: Tensor, frames: int) -> Tensor:
     """(B, frames): False on padding."""
     return torch.arange(frames, device=lengths.device) < lengths.unsqueeze(1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Of (..., T, head_dim)."""
+    first, second = x.chunk(2, -1)
+    return x * cos.to(x.dtype) + torch.cat([second, first], -1) * sin.to(x.dtype)
+
+
+@dataclass
+class Context:
+    """What a frame sees of the others: here, its whole utterance. A causal Conformer has narrower ones."""
+
+    visible: Tensor  # to attention: (B, 1, queries, keys), or what broadcasts to that
+    rotation: tuple[Tensor, Tensor]
+
+    def keys_and_values(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return key, value
+
+    def convolve(self, x: Tensor, depthwise: Callable[[Tensor], Tensor]) -> Tensor:
+        """Of (B, T, dim). `depthwise` convolves each row of (B, rows, T, dim), with zeros beyond its ends."""
+        return depthwise(x.unsqueeze(1) * self.visible.transpose(2, 3)).squeeze(1)
 
 
 def _trains_on_a_cpu(module: nn.Module, x: Tensor) -> bool:
@@ -109,10 +130,10 @@ class SelfAttention(nn.Module):
         self.project = nn.Linear(dim, 3 * dim)
         self.out = nn.Linear(dim, dim)
 
-    def forward(self, x: Tensor, real: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> Tensor:
         project = self._rotated_as_complex if _trains_on_a_cpu(self, x) else self._rotated
-        query, key, value = project(self.norm(x), *rotation)
-        visible = real[:, None, None, :]
+        query, key, value = project(self.norm(x), *context.rotation)
+        (key, value), visible = context.keys_and_values(key, value), context.visible
         if hasattr(functional, "scaled_dot_product_attention"):
             with _attention_without_cudnn():
                 mixed = functional.scaled_dot_product_attention(query, key, value, visible)
@@ -125,7 +146,7 @@ class SelfAttention(nn.Module):
         """Queries, keys and values, each (B, heads, T, head_dim)."""
         projected = self.project(x).view(*x.shape[:2], 3, self.heads, self.head_dim).permute(2, 0, 3, 1, 4)
         pair, value = projected.split([2, 1])
-        query, key = pair * cos.to(pair.dtype) + pair.roll(self.head_dim // 2, 4) * sin.to(pair.dtype)
+        query, key = rotate(pair, cos, sin)
         return query, key, value[0]
 
     def _rotated_as_complex(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -150,9 +171,9 @@ class Convolution(nn.Module):
         self.depthwise_norm = nn.LayerNorm(dim)
         self.out = nn.Linear(dim, dim)
 
-    def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        x = functional.glu(self.expand(self.norm(x))) * real.unsqueeze(2)
-        return self.out(functional.silu(self.depthwise_norm(self._convolve(x.unsqueeze(1)).squeeze(1))))
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = context.convolve(functional.glu(self.expand(self.norm(x))), self._convolve)
+        return self.out(functional.silu(self.depthwise_norm(x)))
 
     def _convolve(self, x: Tensor) -> Tensor:
         layer = self.depthwise
@@ -180,10 +201,10 @@ class Block(nn.Module):
             for parameter in self.attention.out.parameters():
                 parameter.zero_()
 
-    def forward(self, x: Tensor, real: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+    def forward(self, x: Tensor, context: Context) -> Tensor:
         x = self._add(x, self.feed_forward_in(x), 0.5)
-        x = self._add(x, self.attention(x, real, rotation), 1.0)
-        x = self._add(x, self.convolution(x, real), 1.0)
+        x = self._add(x, self.attention(x, context), 1.0)
+        x = self._add(x, self.convolution(x, context), 1.0)
         return self._add(x, self.feed_forward_out(x), 0.5)
 
     def _add(self, x: Tensor, branch: Tensor, scale: float) -> Tensor:
@@ -200,7 +221,7 @@ class Conformer(nn.Module):
 
     def __init__(self, size: Size, feature_dim: int, dropout: float) -> None:
         super().__init__()
-        self.head_dim = size.dim // size.attention_heads
+        self.size = size
         self.subsampling = Subsampling(feature_dim, size.subsampling_channels, size.dim)
         self.blocks = nn.ModuleList(Block(size, dropout) for _ in range(size.layers))
         self.norm = nn.LayerNorm(size.dim)
@@ -208,19 +229,26 @@ class Conformer(nn.Module):
 
     def center_on(self, samples: Sequence[Tensor]) -> None:
         """Set the mean that is taken from all input. As a median over utterances, it ignores a few wild ones."""
-        means = torch.stack([features.clamp(min=_FEATURE_FLOOR).mean(0) for features in samples])
+        means = torch.stack([features.clamp(min=FEATURE_FLOOR).mean(0) for features in samples])
         self.feature_mean.copy_(means.nanmedian(0).values.nan_to_num(0.0, 0.0, 0.0))
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, feature_dim) to (B, about T / 4, dim), with the new lengths."""
-        x = self.subsampling((features.clamp(min=_FEATURE_FLOOR) - self.feature_mean) / _FEATURE_SPREAD)
-        lengths = self.subsampling.output_lengths(lengths)
-        real, rotation = is_real(lengths, x.size(1)), self._rotation(x)
-        for block in self.blocks:
-            x = block(x, real, rotation)
-        return self.norm(x), lengths
+        x, lengths = self.subsample(features), self.subsampling.output_lengths(lengths)
+        rotation = self.rotation(torch.arange(x.size(1), device=x.device))
+        return self.encode(x, Context(is_real(lengths, x.size(1))[:, None, None], rotation)), lengths
 
-    def _rotation(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        speeds = _ROTARY_BASE ** -(torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim)
-        angles = torch.arange(x.size(1), device=x.device).unsqueeze(1) * speeds
+    def subsample(self, features: Tensor) -> Tensor:
+        return self.subsampling((features.clamp(min=FEATURE_FLOOR) - self.feature_mean) / _FEATURE_SPREAD)
+
+    def encode(self, x: Tensor, context: Context) -> Tensor:
+        for block in self.blocks:
+            x = block(x, context)
+        return self.norm(x)
+
+    def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The cosines and sines by which `rotate` gives each frame its position."""
+        head_dim = self.size.dim // self.size.attention_heads
+        speeds = _ROTARY_BASE ** -(torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
+        angles = positions.unsqueeze(1) * speeds
         return angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)

@@ -14,6 +14,9 @@ from recipe_guard.guards.options import RunOptions, StepOptions
 class TrainOptions(StepOptions, RunOptions, Folders):
     heads: tuple[str, ...] = heads_option()
     finetuning: Finetuning = field(default_factory=Finetuning)
+    causal: bool | None = automatic(
+        click.BOOL, "true|false", "Train a model that streams. auto is false, or as in --finetune-from."
+    )
     num_buckets: int = option(30, COUNT, "At most; a small corpus gets fewer.")
     shar: bool = switch(False, "Stream train from the shards of `recipe-guard prepare --shar true`.")
     buffer_size: int = option(DEFAULT_BUFFER_SIZE, COUNT, "Cuts that a reader of shards shuffles.")

@@ -134,8 +134,14 @@ class Run:
         options = self.options
         if not start:
             size = options.size or self._plan.size
-            return size, ModelSettings(PRESETS[size], options.heads, len(self.tokenizer), dropout=options.dropout)
-        size, settings = str(start["plan"]["size"]), ModelSettings.from_json(start["model_settings"])
+            settings = ModelSettings(PRESETS[size], options.heads, len(self.tokenizer))
+        else:
+            size, settings = str(start["plan"]["size"]), ModelSettings.from_json(start["model_settings"])
+        if options.causal not in (None, settings.causal):
+            if is_resumed:
+                kind = "causal" if settings.causal else "not causal"
+                raise RecipeError(f"{options.exp_dir} holds a model that is {kind}, against --causal. {_START_AFRESH}")
+            settings = replace(settings, causal=not settings.causal)
         if is_resumed and (options.size or size, options.heads) != (size, settings.heads):
             raise RecipeError(
                 f"{options.exp_dir} holds a {size} model with {' and '.join(settings.heads)}, but --size and --model "
@@ -243,7 +249,7 @@ class Run:
         self.num_epochs = options.num_epochs or self._plan.epochs
         self._provenance.chosen = {name: getattr(self.schedule, name) for name in _SCHEDULE_OPTIONS}
         self._provenance.chosen |= {f"use_{each}": self.precision == each for each in ("fp16", "bf16")}
-        self._provenance.chosen["size"] = self.size
+        self._provenance.chosen |= {"size": self.size, "causal": self.model.settings.causal}
         self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
         log.info(
             f"For {self._plan} in {self.precision}: --size {self.size} ({self.parameter_count / 1e6:.1f}M parameters), "

@@ -1,6 +1,5 @@
 """An export as a trained model. onnxruntime runs its graphs, so it needs no experiment and none of the model's code."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +7,12 @@ from typing import TYPE_CHECKING, Self, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.files import file_digest
 from recipe_guard.decode.options import ModelOptions
-from recipe_guard.decode.trained_model import StreamingEncoder, TrainedModel
+from recipe_guard.decode.streaming import StreamingEncoder, encode_in_chunks
+from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.export.record import ExportRecord
 from recipe_guard.deploy.export.sherpa import VOCABULARY_FILE, Variant, read_vocabulary
 from recipe_guard.experiment.folder import Experiment
@@ -22,8 +21,6 @@ from recipe_guard.models.transducer import TransducerHead
 
 if TYPE_CHECKING:
     from recipe_guard.deploy.export.onnx_parts import Session
-
-_TAIL_FRAMES = 30
 
 
 @dataclass
@@ -68,7 +65,7 @@ class ExportedModel(TrainedModel):
 
     def forward_encoder(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         if streaming := self.streaming(None, None):
-            return self._encode_in_chunks(streaming, features, lengths + _TAIL_FRAMES)
+            return encode_in_chunks(streaming, features, lengths)
         encoded, encoded_lengths = map(torch.from_numpy, self.encoder.run(features, lengths))
         return encoded.to(features.device), encoded_lengths
 
@@ -97,18 +94,6 @@ class ExportedModel(TrainedModel):
                 f"{sizes['left_context_frames']}. For other sizes, export its experiment again."
             )
         return ExportedStream(self.encoder, sizes)
-
-    def _encode_in_chunks(
-        self, streaming: StreamingEncoder, features: Tensor, lengths: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        hop, window = int(streaming.metadata["decode_chunk_len"]), streaming.input_frames
-        frames = (math.ceil(int(lengths.max()) / hop) - 1) * hop + window
-        features = functional.pad(features, (0, 0, 0, frames - features.size(1)), value=self.front_end.padding)
-        states, outputs = [state for _, state, _ in streaming.first_states(len(features))], []
-        for chunk in features.unfold(1, window, hop).mT.unbind(1):
-            encoded, *states = streaming.encode_chunk(chunk, *states)
-            outputs.append(encoded)
-        return torch.cat(outputs, 1), (lengths - self.shortest_frames) // self.subsampling + 1
 
 
 def _graphs_by_head(folder: Path, record: ExportRecord) -> dict[str, list[Path]]:

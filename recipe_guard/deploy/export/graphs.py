@@ -13,7 +13,8 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import Tensor, nn
 
 from recipe_guard.common.features import NUM_MEL_BINS
-from recipe_guard.decode.trained_model import StreamingEncoder, TrainedModel
+from recipe_guard.decode.streaming import StreamingEncoder
+from recipe_guard.decode.trained_model import TrainedModel
 
 Axes = dict[int, str]  # those whose size varies
 

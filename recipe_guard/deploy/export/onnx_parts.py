@@ -48,6 +48,7 @@ class ExportedStream:
     def __init__(self, session: Session, sizes: dict[str, int]) -> None:
         self._session, self.sizes, self.metadata = session, sizes, session.metadata
         self.input_frames: int = session.inputs[0].shape[1]
+        self.stride_frames = int(session.metadata["decode_chunk_len"])
 
     def first_states(self, batch_size: int) -> Iterator[tuple[str, Any, int]]:
         for state in self._session.inputs[1:]:

@@ -19,7 +19,8 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.feasibility import SUBSAMPLING
 from recipe_guard.common.features import NUM_MEL_BINS, SILENCE
 from recipe_guard.decode.options import ModelOptions, UnsupportedModel
-from recipe_guard.decode.trained_model import StreamingEncoder, TrainedModel
+from recipe_guard.decode.streaming import TAIL_FRAMES, StreamingEncoder
+from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.experiment.checkpoints import Checkpoint, load_weights, peek
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.safe_load import restrict_torch_load
@@ -33,13 +34,14 @@ from recipe_guard.plugin.trained.origin import find_script, find_tokenizer, for_
 from recipe_guard.plugin.trained.zipformer import (
     StreamingZipformer,
     forget_positions,
+    has_one_chunking,
     require_zipformer,
     speed_up_subsampling,
 )
 
 _BUILDERS = ("get_model", "get_transducer_model")
 # A streaming encoder, known by one of these flags, needs silence after its last word. Its decode.py appends it too.
-_STREAMING_FLAGS, _TAIL_FRAMES = ("causal", "decode_chunk_len", "chunk_length", "segment_length", "rnn_hidden_size"), 30
+_STREAMING_FLAGS = ("causal", "decode_chunk_len", "chunk_length", "segment_length", "rnn_hidden_size")
 _USUAL_LONGEST_SECONDS = 20.0  # the recipes' own filter
 
 
@@ -119,8 +121,8 @@ class IcefallModel(TrainedModel):
 
     def forward_encoder(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         if any(map(self.params.get, _STREAMING_FLAGS)):
-            features = functional.pad(features, (0, 0, 0, _TAIL_FRAMES), value=SILENCE)
-            lengths = lengths + _TAIL_FRAMES
+            features = functional.pad(features, (0, 0, 0, TAIL_FRAMES), value=SILENCE)
+            lengths = lengths + TAIL_FRAMES
         encoder = getattr(self.module, "forward_encoder", None) or self.module.encoder
         return encoder(features, lengths)[:2]
 
@@ -147,7 +149,12 @@ class IcefallModel(TrainedModel):
         return self.forward_encoder(features, lengths)
 
     def streaming(self, chunk_size: int | None, left_context_frames: int | None) -> StreamingEncoder | None:
-        return StreamingZipformer(self.module, chunk_size, left_context_frames) if self.params.get("causal") else None
+        encoder = self.module.encoder
+        if not self.params.get("causal") or type(encoder).__name__ != "Zipformer2":
+            return None
+        if not (chunk_size or left_context_frames or has_one_chunking(encoder)):
+            return None
+        return StreamingZipformer(self.module, chunk_size, left_context_frames)
 
 
 class _IcefallTransducer(TransducerHead):

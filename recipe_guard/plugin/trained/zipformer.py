@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from recipe_guard.common.errors import UsageError
+from recipe_guard.runtime.devices import device_of
 from recipe_guard.runtime.replacement import Function, Replacement
 
 _POINTS_AT_A_TIME = 512  # of time and frequency, so that their hidden activations stay in the cache
@@ -34,6 +35,12 @@ def forget_positions(encoder: Any) -> None:
             module.pe = None
 
 
+def has_one_chunking(encoder: Any) -> bool:
+    """In training it draws from several, and it may have trained without a limit."""
+    sizes = (*encoder.chunk_size, *encoder.left_context_frames)
+    return len(sizes) == 2 and min(sizes) > 0
+
+
 class StreamingZipformer:
     def __init__(self, model: Any, chunk_size: int | None, left_context_frames: int | None) -> None:
         """Sets the model itself to these chunks, so that it decodes as the export will."""
@@ -46,7 +53,8 @@ class StreamingZipformer:
         self._check_sizes()
         self._encoder.chunk_size, self._encoder.left_context_frames = (self.chunk_size,), (self.left_context_frames,)
         self.sizes = {"chunk_size": self.chunk_size, "left_context_frames": self.left_context_frames}
-        self.input_frames = 2 * self.chunk_size + _FRAMES_BEYOND_A_CHUNK
+        self.stride_frames = 2 * self.chunk_size
+        self.input_frames = self.stride_frames + _FRAMES_BEYOND_A_CHUNK
         self.metadata = self._describe()
 
     def _describe(self) -> dict[str, Any]:
@@ -61,23 +69,23 @@ class StreamingZipformer:
             "num_heads": encoder.num_heads,
         }
         lists = {name: ",".join(map(str, values)) for name, values in by_stack.items()}
-        return {"T": self.input_frames, "decode_chunk_len": 2 * self.chunk_size} | lists
+        return {"T": self.input_frames, "decode_chunk_len": self.stride_frames} | lists
 
     def first_states(self, batch_size: int) -> Iterator[tuple[str, Tensor, int]]:
-        """Each one's name, value and batch axis."""
-        caches = iter(self._encoder.get_init_states(batch_size))
+        device = device_of(self._encoder)
+        caches = iter(self._encoder.get_init_states(batch_size, device))
         for layer in range(sum(self._encoder.num_encoder_layers)):
             yield from ((f"cached_{kind}_{layer}", next(caches), axis) for kind, axis in _CACHES.items())
-        yield "embed_states", self._subsampling.get_init_states(batch_size), 0
-        yield "processed_lens", torch.zeros(batch_size, dtype=torch.int64), 0
+        yield "embed_states", self._subsampling.get_init_states(batch_size, device), 0
+        yield "processed_lens", torch.zeros(batch_size, dtype=torch.int64, device=device), 0
 
     def encode_chunk(self, features: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
-        """The encoder's output, and then the next states."""
         *caches, subsampling_cache, frames_done = states
-        forget_positions(self._encoder)
+        if torch.jit.is_tracing():
+            forget_positions(self._encoder)
         lengths = torch.full_like(frames_done, self.input_frames)
         x, lengths, subsampling_cache = self._subsampling.streaming_forward(features, lengths, subsampling_cache)
-        positions = frames_done.unsqueeze(1) + torch.arange(-self.left_context_frames, self.chunk_size)
+        positions = frames_done.unsqueeze(1) + torch.arange(-self.left_context_frames, self.chunk_size, device=x.device)
         x, _, caches = self._encoder.streaming_forward(x.transpose(0, 1), lengths, caches, positions < 0)
         return x.transpose(0, 1), *caches, subsampling_cache, frames_done + lengths
 
