@@ -1,0 +1,25 @@
+"""What a user can ask of augmentation, with either trainer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+from recipe_guard.common.options import EXISTING_FOLDER, automatic, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentOptions:
+    augment: bool | None = automatic(
+        click.BOOL, "true|false", "Vary speed, level, room, noise and band. auto starts with SpecAugment, true at once."
+    )
+    noise: tuple[Path, ...] = option((), EXISTING_FOLDER, "Recorded noises to augment with too. May be repeated.")
+    rir: tuple[Path, ...] = option((), EXISTING_FOLDER, "Impulse responses of rooms, likewise.")
+
+    def __post_init__(self) -> None:
+        if self.augment is False and (self.noise or self.rir):
+            raise click.UsageError("--noise and --rir need --augment auto or true.")
+
+    def asked(self, is_finetuning: bool) -> bool | None:
+        """A short fine-tuning never starts SpecAugment, and would leave the user's recordings unheard."""
+        return True if is_finetuning and (self.noise or self.rir) else self.augment
