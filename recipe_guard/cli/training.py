@@ -12,6 +12,7 @@ import click
 from recipe_guard.common.options import EXISTING_FILE, EXISTING_FOLDER, Folders, as_flags, check_options, takes
 from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.guards.options import RunOptions
+from recipe_guard.loading.augmentation.options import AugmentOptions
 from recipe_guard.plugin.options import ExecOptions, PluginOptions
 from recipe_guard.runtime.supervisor import is_a_rank, supervise, watched
 from recipe_guard.train.options import TrainOptions
@@ -64,12 +65,14 @@ def execute(options: ExecOptions, script: Path, arguments: tuple[str, ...], dry_
 @takes(RunOptions)
 @takes(PluginOptions)
 @takes(Finetuning)
+@takes(AugmentOptions)
 @check_options
 def icefall_train(
     folders: Folders,
     its: RunOptions,
     ours: PluginOptions,
     finetuning: Finetuning,
+    augmenting: AugmentOptions,
     recipe: Path,
     flags: tuple[str, ...],
     check_options: bool,
@@ -82,7 +85,7 @@ def icefall_train(
         return
     ours = replace(ours, accelerate=ours.accelerate is not False)  # only `exec` promises a stock run's bits
     command = Recipe(recipe, folders).training(
-        its, finetuning, flags, lambda rest: exec_command([*as_flags(ours), *rest])
+        its, finetuning, augmenting, flags, lambda rest: exec_command([*as_flags(ours), *rest])
     )
     os.execv(command[0], command)
 

@@ -68,6 +68,11 @@ def named(batch: Batch, unnamed: str = "row") -> Batch:
     return batch if "inputs" not in batch or "cut_ids" in batch else batch | {"cut_ids": cut_ids(batch, unnamed)}
 
 
+def is_only_noise(batch: Batch) -> bool:
+    """Augmentation takes the words out of a few rows. Parted from the others, they are passed over: k2 needs a word."""
+    return all(batch.get("is_noise", [False]))
+
+
 def pad_to(features: torch.Tensor, frames: int) -> torch.Tensor:
     """A clip that would vanish in subsampling holds its last frame."""
     lacking = frames - len(features)

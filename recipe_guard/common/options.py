@@ -127,7 +127,7 @@ def as_flags(options: Any) -> Iterator[str]:
         if is_dataclass(value := getattr(options, each.name)):
             yield from as_flags(value)
         elif value is not None:
-            yield f"{flag_of(each.name)}={value}"
+            yield from (f"{flag_of(each.name)}={one}" for one in (value if isinstance(value, tuple) else [value]))
 
 
 def _flag_fields(options: Any) -> Iterator[Field[Any]]:

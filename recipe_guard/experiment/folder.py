@@ -225,6 +225,7 @@ class Experiment:
         stored = self.read(_PROVENANCE)
         if not self._has_own_record:
             stored = older_folders.provenance(self.root, stored, None if stored else self.latest())
+        stored = older_folders.before_augmentation(stored)
         return Provenance(**{each.name: stored[each.name] for each in fields(Provenance) if each.name in stored})
 
     def start_training(self, now: Provenance, step: int) -> Provenance:

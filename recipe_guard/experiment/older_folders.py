@@ -1,4 +1,4 @@
-"""All that is needed only to read an experiment of release 0.1.0."""
+"""All that is needed only to read an experiment of an earlier release."""
 
 from pathlib import Path
 
@@ -20,6 +20,14 @@ def provenance(root: Path, stored: Json, latest: Path | None) -> Json:
         chosen = {name: options.pop(name) for name in ("base_lr", "warm_step", "lr_epochs") if name in options}
         chosen |= {"use_fp16": precision == "fp16", "use_bf16": precision == "bf16"}
     return stored | {"chosen": chosen, "base": _read(root / "finetune.json") or None}
+
+
+def before_augmentation(stored: Json) -> Json:
+    """A record that does not name `--augment` is of a run without it."""
+    if "augment" in (options := stored.get("options", {})):
+        return stored
+    chosen = stored.get("chosen", {}) | {"augment": False}
+    return stored | {"options": options | {"augment": None, "noise": "", "rir": ""}, "chosen": chosen}
 
 
 def chose_running_average(choice: Json, last: Checkpoint) -> bool:

@@ -91,7 +91,7 @@ def recorded(value: Any) -> Any:
 
 
 def _shown(value: Any) -> str:
-    return "auto" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return "auto" if value is None else str(value).lower() if isinstance(value, bool) else str(value) or "none"
 
 
 def _hashed(text: str) -> int:

@@ -33,7 +33,8 @@ class BatchChecks:
         batch, rows = batches.named(batch), range(batches.size(batch))
         self.feature_dim = batch["inputs"].size(2) if batch["inputs"].dim() > 2 and "members" not in batch else 0
         reasons = self._reasons(batch)
-        faults += [batches.fault_of(batch, row, *reason) for row, reason in sorted(reasons.items())]
+        is_noise = batch.get("is_noise", [False] * len(rows))  # augmentation took its words, which is no fault
+        faults += [batches.fault_of(batch, row, *reasons[row]) for row in sorted(reasons) if not is_noise[row]]
         if not reasons and batches.owners(batch) == list(rows):
             return batch, faults
         valid = [row for row in rows if row not in reasons]

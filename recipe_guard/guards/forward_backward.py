@@ -116,7 +116,8 @@ class ForwardBackward:
         is_too_big = any(frames >= _NEARLY * t and count * frames >= _NEARLY * b * t for b, t in self.too_big)
         is_too_long = frames * FRAME_SECONDS > LONG_SECONDS and count * frames > self.most_frames_if_long
         if count > 1 and (is_too_big or is_too_long):
-            return [piece for half in batches.halves(batch) for piece in self.pieces_of(half)]
+            halves = (half for half in batches.halves(batch) if not batches.is_only_noise(half))
+            return [piece for half in halves for piece in self.pieces_of(half)]
         return [batch]
 
     def _checked(self, loss: Tensor, info: dict[str, Any], scale: Tensor | float | None) -> PassResult:
@@ -182,6 +183,8 @@ def run_and_blame(passes: ForwardBackward, batch: Batch, scale: Tensor | float |
         if len(guilty) == count:
             break
         batch = batches.select(batch, [row for row in range(count) if row not in guilty])
+        if batches.is_only_noise(batch):
+            break
     passes.undo()
     return outcome
 
@@ -202,7 +205,7 @@ def _bisect(
         return {first: failure}
     guilty: dict[int, PassResult] = {}
     for half in batches.halves(batch):
-        result = passes.run(half, scale)
+        result = PassResult() if batches.is_only_noise(half) else passes.run(half, scale)
         # k2 asserts on a batch with no text at all, which only the halving has made of these.
         if result.code and not (result.error and not any(half["supervisions"]["text"])):
             guilty |= _bisect(passes, half, scale, result, first)

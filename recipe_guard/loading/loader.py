@@ -12,6 +12,7 @@ from lhotse.dataset import SpecAugment
 from lhotse.utils import LOG_EPSILON, supervision_to_frames
 from torch.utils.data import DataLoader
 
+from recipe_guard.common import batch as batches
 from recipe_guard.common.batch import Batch
 from recipe_guard.common.features import FRAME_SECONDS, NUM_MEL_BINS, SAMPLE_RATE
 from recipe_guard.data.audio.fbank import fbank_of_audio
@@ -20,12 +21,15 @@ from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import Origin
 from recipe_guard.data.shar import read_entry
 from recipe_guard.guards.batch_checks import GuardedDataset
+from recipe_guard.loading.augmentation.augmenter import Augmenter
 from recipe_guard.runtime.activity import READING, doing
 from recipe_guard.runtime.loader_workers import worker_options
 from recipe_guard.runtime.random_streams import seed_everything
 
 # Many short time masks, which cannot hide a whole word. Time warping costs much and gives little.
 _SPEC_AUGMENT = SpecAugment(time_warp_factor=None, frames_mask_size=25)
+
+Augment = Callable[[Batch, list[int]], Batch]  # with the frames of each row
 
 
 class NamedCut(NamedTuple):
@@ -65,19 +69,17 @@ def _stored_features(cut: Any) -> torch.Tensor:
 
 
 class _Collate:
-    """Like lhotse's `K2SpeechRecognitionDataset`, but it augments before padding and asserts nothing."""
+    """Like lhotse's `K2SpeechRecognitionDataset`, but its masks stay off the padding, and it asserts nothing."""
 
-    def __init__(self, features_of: Callable[[Any], torch.Tensor], augment: SpecAugment | None) -> None:
+    def __init__(self, features_of: Callable[[Any], torch.Tensor], augment: Augment | None) -> None:
         self._features_of, self._augment = features_of, augment
 
     def __getitem__(self, rows: Sequence[NamedCut]) -> Batch:
         cuts = [row.build() for row in rows]
         features = [self._features_of(cut) for cut in cuts]
-        if self._augment:
-            features = [self._augment(matrix.unsqueeze(0))[0] for matrix in features]
         pairs = [(index, supervision) for index, cut in enumerate(cuts) for supervision in cut.supervisions]
         spans = [self._span(supervision, cuts[index], len(features[index])) for index, supervision in pairs]
-        return {
+        batch = {
             "inputs": torch.nn.utils.rnn.pad_sequence(features, batch_first=True, padding_value=LOG_EPSILON),
             "supervisions": {
                 "sequence_idx": torch.tensor([index for index, _ in pairs], dtype=torch.int32),
@@ -88,6 +90,7 @@ class _Collate:
             "cut_ids": [row.id for row in rows],
             "sources": [row.source for row in rows],
         }
+        return self._augment(batch, list(map(len, features))) if self._augment else batch
 
     @staticmethod
     def _span(supervision: Any, cut: Any, frames: int) -> tuple[int, int]:
@@ -102,19 +105,29 @@ class _Collate:
 @dataclass(frozen=True)
 class Augmentation:
     seed: str
-    first_batch: int  # those before it stay as they are
+    augmenter: Augmenter
+    first_augmented_batch: float  # infinite for none
+    first_masked_batch: float
 
-    def seeded_for(self, number: int, cuts: object) -> SpecAugment | None:
+    def seeded_for(self, number: int, cuts: object) -> Augment:
         """Seeded by the batch's cuts, so that a resumed run, with any workers, augments alike."""
-        if number < self.first_batch:
-            return None
-        seed_everything(self.seed, cuts)
-        return _SPEC_AUGMENT
+
+        def augment(batch: Batch, frames: list[int]) -> Batch:
+            if number >= self.first_augmented_batch:
+                batch = self.augmenter(batch, self.seed, cuts)
+                frames = batches.lengths(batch) if "is_noise" in batch else frames
+            if number >= self.first_masked_batch and batch["inputs"].size(2) == NUM_MEL_BINS:
+                seed_everything(self.seed, cuts)
+                for row, length in zip(batch["inputs"], frames, strict=True):
+                    row[:length] = _SPEC_AUGMENT(row[None, :length])[0]
+            return batch
+
+        return augment
 
 
 def load_batch(
     cuts: Sequence[NamedCut],
-    augment: SpecAugment | None,
+    augment: Augment | None,
     guarded: bool,
     features_of: Callable[[Any], torch.Tensor] = load_features,
 ) -> Batch:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import click
 
-from recipe_guard.common.options import COUNT, EXISTING_FILE, automatic, option, switch
+from recipe_guard.common.options import COUNT, EXISTING_FILE, OrAuto, automatic, option, switch
 from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.guards.options import StepOptions
+from recipe_guard.loading.augmentation.options import AugmentOptions
 from recipe_guard.scoring.options import CoverageOptions
 
 
@@ -30,6 +31,18 @@ class PluginOptions(StepOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScriptAugmentOptions(AugmentOptions):
+    """A script trains as it is written, unless the user asks."""
+
+    augment: bool | None = option(
+        False,
+        OrAuto(click.BOOL, "true|false"),
+        "Vary speed, level, room, noise and band. auto starts with SpecAugment, true at once.",
+        default="false",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExecOptions(CoverageOptions, PluginOptions):
     # The names of these files are harmless. The cuts that training gets from them count.
     train_cuts: tuple[Path, ...] = option((), EXISTING_FILE, "Train on these instead. May be repeated.", harmless=True)
@@ -43,6 +56,7 @@ class ExecOptions(CoverageOptions, PluginOptions):
     spec_aug_wait_epochs: int | None = option(
         None, COUNT, "Put SpecAugment off by up to so many epochs, until dev is under 50% (--progress).", metavar="N"
     )
+    augmenting: ScriptAugmentOptions = field(default_factory=ScriptAugmentOptions)
     expect_blank: bool = switch(False, "Start a new model's output layers with a bias for blank.")
     modified_loss: bool = switch(False, "Train the transducer so that a token takes a frame, as in the searches.")
     finetuning: Finetuning = field(default_factory=Finetuning)

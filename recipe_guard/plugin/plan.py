@@ -69,6 +69,7 @@ class PlannedFlags:
     size: str | None = None
     script_flags: Flags = field(default_factory=dict)
     exec_flags: Flags = field(default_factory=dict)
+    augment: bool | None = False  # None is auto. A run that began under `exec`, or an earlier release, has none
 
     @classmethod
     def of_size(cls, size: str | None, plan: TrainingPlan, defaults: Flags, flags: Sequence[str]) -> "PlannedFlags":

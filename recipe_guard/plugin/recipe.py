@@ -29,6 +29,7 @@ from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.plan import TrainingPlan
 from recipe_guard.guards.options import RunOptions
+from recipe_guard.loading.augmentation.options import AugmentOptions
 from recipe_guard.plugin.plan import PlannedFlags, max_duration
 from recipe_guard.plugin.script.flags import (
     Flags,
@@ -63,6 +64,7 @@ class Recipe:
         self,
         options: RunOptions,
         finetuning: Finetuning,
+        augmenting: AugmentOptions,
         flags: Sequence[str],
         command: Callable[[list[str]], list[str]],
     ) -> list[str]:
@@ -86,6 +88,10 @@ class Recipe:
 
         for_exec: Flags = {"--train-cuts": data.train_manifests(), "--dev-cuts": data.cuts("dev")}
         for_exec["--limits"] = data.prepared(data.limits)
+        for_exec |= {"--noise": list(augmenting.noise), "--rir": list(augmenting.rir)}
+        began = planned.augment if resumption else None
+        planned.augment = augmenting.decided(bool(finetuning), began)
+        for_exec["--augment"] = "auto" if planned.augment is None else planned.augment
         for flag in (flag for flag in _FOR_EXEC if flag not in known):
             value, flags = take(flag, flags)
             for_exec |= {flag: value} if value else {}

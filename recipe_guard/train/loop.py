@@ -15,7 +15,6 @@ from recipe_guard.decode.trained_conformer import TrainedConformer
 from recipe_guard.experiment.checkpoints import Average
 from recipe_guard.guards.monitor import Monitor
 from recipe_guard.loading.buckets import Buckets
-from recipe_guard.loading.loader import Augmentation
 from recipe_guard.runtime.activity import SAVING, VALIDATING, doing, waiting_for
 from recipe_guard.runtime.devices import own_device
 from recipe_guard.runtime.failures import is_fatal
@@ -96,8 +95,7 @@ class Loop:
 
     def _train_epoch(self, stop: StopRequest) -> None:
         run, options, position = self._run, self._options, self._run.position
-        seed, world_size = f"{options.seed}-{position.epoch}", run.ranks.world_size
-        augmentation = Augmentation(seed, run.first_masked_step() - position.step) if options.enable_spec_aug else None
+        world_size, augmentation = run.ranks.world_size, run.augmentation()
         self._monitor.begin_epoch()
         batches, total = run.feed.rest_of_epoch(run.buckets, position, augmentation)
         steps, done = -(-total // world_size), position.batches_done // world_size

@@ -8,6 +8,7 @@ from recipe_guard.common.options import COUNT, POSITIVE, Folders, Number, automa
 from recipe_guard.data.layout import DEFAULT_BUFFER_SIZE
 from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.guards.options import RunOptions, StepOptions
+from recipe_guard.loading.augmentation.options import AugmentOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class TrainOptions(StepOptions, RunOptions, Folders):
     warm_step: int | None = automatic(click.IntRange(0), "N", "Steps of warm-up.")
     lr_epochs: float | None = automatic(POSITIVE, "N", "Epochs after which the learning rate falls as 1/epoch.")
     dropout: float = option(0.1, Number(0, 1, max_open=True), "In the encoder.")
+    augmenting: AugmentOptions = field(default_factory=AugmentOptions)
     enable_spec_aug: bool = switch(True, "Apply SpecAugment.")
     num_workers: int | None = automatic(
         click.IntRange(0), "N", "Loader processes: up to 8 beside a GPU, else none.", harmless=True

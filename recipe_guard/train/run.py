@@ -34,7 +34,9 @@ from recipe_guard.guards.cut_filter import CutFilter
 from recipe_guard.guards.forward_backward import ForwardBackward
 from recipe_guard.guards.guard import Guard
 from recipe_guard.guards.oom_scan import WorstBatch
+from recipe_guard.loading.augmentation.augmenter import Augmenter, fingerprints
 from recipe_guard.loading.buckets import Buckets, worst_batches
+from recipe_guard.loading.loader import Augmentation
 from recipe_guard.models.asr_model import AsrModel, ModelSettings
 from recipe_guard.models.conformer import PRESETS
 from recipe_guard.models.tokenizer import Tokenizer
@@ -67,6 +69,7 @@ class Run:
         on_gpu = device.type == "cuda"
         usual_workers = workers_beside_a_gpu() if on_gpu else 0  # on a CPU they would take the model's cores
         workers = usual_workers if options.num_workers is None else options.num_workers
+        self._has_loader_workers = workers > 0
         loading = Loading(ranks, workers, options.guards, options.seed, pin_memory=on_gpu)
         self.feed: Feed = (
             SharFeed(data, loading, options.buffer_size) if options.shar else ManifestFeed.of_train(data, loading)
@@ -107,6 +110,7 @@ class Run:
         self._provenance.files["dev"] = self._dev_cuts.cuts_digest()
         self._plan_batches(resumed and resumed["plan"])
         self._plan_schedule(resumed and resumed["scheduler"])
+        self._plan_augmentation(resumed and resumed["plan"])
         if self.position.epoch > self.num_epochs:
             self.experiment.require_made_from(self._provenance)
             self.experiment.require_no_more_epochs(options.num_epochs)
@@ -258,6 +262,13 @@ class Run:
             f"--lr-epochs {self.schedule.lr_epochs:.3g}."
         )
 
+    def _plan_augmentation(self, stored: dict[str, Any] | None) -> None:
+        options, so_far = self.options.augmenting, stored.get("augment", False) if stored else None
+        self._augment = options.decided(bool(self.options.finetuning), so_far)
+        self._augmenter = Augmenter.of(options, self.experiment)
+        self._provenance.chosen["augment"] = self._augment
+        self._provenance.files |= fingerprints(options)
+
     def begin(self) -> None:
         """Write what it takes to transcribe without the data, or to replay a batch before the first checkpoint."""
         options, experiment = self.options, self.experiment
@@ -271,8 +282,17 @@ class Run:
                 warn_if_too_small(DataDir(options.data_dir))
             History(experiment.root).settings(self.parameter_count, self.schedule.base_lr, options.seed)
 
-    def first_masked_step(self) -> int:
-        """Of SpecAugment. Every rank asks, when it starts or resumes an epoch."""
+    def augmentation(self) -> Augmentation:
+        """For the rest of the epoch. Every rank asks, when it starts or resumes one."""
+        options, position = self.options, self.position
+        with_masks = self._first_masked_step() - position.step
+        first = {None: with_masks, True: 0, False: math.inf}[self._augment]
+        if self._has_loader_workers and first < self._steps_per_epoch:
+            self._augmenter.before_forking()
+        seed = f"{options.seed}-{position.epoch}"
+        return Augmentation(seed, self._augmenter, first, with_masks if options.enable_spec_aug else math.inf)
+
+    def _first_masked_step(self) -> int:
         first, latest, position = self.schedule.first_masked_step, self.schedule.most_unmasked_steps, self.position
         could_wait = 0 < first < min(latest, position.step + self._steps_per_epoch) and position.step < latest
         return latest if could_wait and masks_wait_for_dev(self.experiment, position.epoch, self.ranks) else first
@@ -293,7 +313,7 @@ class Run:
             "batch_idx_train": position.step,
             "cur_epoch": position.epoch - (position.batches_done == 0),
             "guard": self.guard.state_dict(),
-            "plan": plan | {"manifests": self._manifests} | asdict(self.buckets),
+            "plan": plan | {"manifests": self._manifests, "augment": self._augment} | asdict(self.buckets),
         }
         if self.ranks.rank == 0:
             try:

@@ -13,7 +13,7 @@ from recipe_guard.common.files import Json, digest
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.sources.fingerprint import source_fingerprint
 from recipe_guard.experiment.folder import Experiment
-from recipe_guard.loading.augmentation.conditions import Conditions, Noise, Room, make_synthetic_sounds
+from recipe_guard.loading.augmentation.conditions import Conditions, Noise, Odds, Room, make_synthetic_sounds
 from recipe_guard.loading.augmentation.options import AugmentOptions
 from recipe_guard.loading.augmentation.recorded import find_noises, find_rooms
 
@@ -50,7 +50,9 @@ class Augmenter:
             if not (0 < end == lengths[row] and texts[row] and np.abs(inputs[row, :end]).max() < _LARGEST_FEATURE):
                 continue
             others_have_words = any(texts[:row]) or any(texts[row + 1 :])
-            conditions = Conditions.draw(rng, self.noises, self.rooms, may_be_wordless=others_have_words)
+            conditions = Conditions.draw(
+                rng, Odds() if others_have_words else Odds(wordless=0), self.noises, self.rooms
+            )
             heard = _heard_in(conditions, inputs[row, :end], longest)
             inputs[row, : len(heard)], lengths[row] = heard, len(heard)
             if conditions.is_wordless:

@@ -19,6 +19,7 @@ from recipe_guard.loading.augmentation.synthetic import log_uniform, random_curv
 _FULL_SCALE = 32768
 _ROUNDING_VARIANCE = 1 / 12 / _FULL_SCALE**2  # of 16-bit samples
 _LEAST_POWER = np.finfo(np.float32).eps  # at which fbank stops
+_ODDS_OF_NOISE_ALONE = 0.95  # where there are no words. The rest is the silence of a muted microphone
 
 
 class Noise(Protocol):
@@ -82,7 +83,7 @@ class Conditions:
     ) -> "Conditions":
         """Recorded `noises` and `rooms` take turns with synthetic ones."""
         is_wordless, backgrounds, room = rng.random() < odds.wordless, [], None
-        if is_wordless or rng.random() < odds.noise:
+        if rng.random() < (_ODDS_OF_NOISE_ALONE if is_wordless else odds.noise):
             backgrounds = [_draw_background(rng, noises, is_wordless) for _ in range(rng.integers(1, 3))]
         if rng.random() < odds.room:
             choice = rooms if rooms and rng.random() < 0.5 else synthetic.ROOMS
@@ -93,7 +94,7 @@ class Conditions:
         if rng.random() < odds.band:
             channel += _draw_band(rng)
         speed = rng.uniform(0.9, 1.1) if rng.random() < odds.speed else 1.0
-        pause = rng.random() if backgrounds or room else 0.0
+        pause = rng.random() if backgrounds or room or rng.random() < 0.2 else 0.0
         return cls(speed, pause, rng.random(), room, backgrounds, channel, rng.random() < 0.7, is_wordless)
 
     def on_fbank(self, features: Samples, longest: int) -> Samples:
@@ -141,6 +142,14 @@ class Conditions:
         pause = max(round(self.pause * (longest - spoken)), length - spoken)
         before = round(self.place * pause)
         return spoken, before, pause - before
+
+
+def make_synthetic_sounds() -> None:
+    """Otherwise each is made when it is first drawn."""
+    for noise in synthetic.NOISES:
+        noise.power(1, 0)
+    for room in synthetic.ROOMS:
+        _echoes(room)
 
 
 def _draw_background(rng: Generator, recorded: Sequence[Noise], is_alone: bool) -> Background:

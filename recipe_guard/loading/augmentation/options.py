@@ -20,6 +20,9 @@ class AugmentOptions:
         if self.augment is False and (self.noise or self.rir):
             raise click.UsageError("--noise and --rir need --augment auto or true.")
 
-    def asked(self, is_finetuning: bool) -> bool | None:
-        """A short fine-tuning never starts SpecAugment, and would leave the user's recordings unheard."""
-        return True if is_finetuning and (self.noise or self.rir) else self.augment
+    def decided(self, is_finetuning: bool, so_far: bool | None) -> bool | None:
+        """`--augment` for a run that has had `so_far`. Under auto it goes on as it began."""
+        if self.augment is not None:
+            return self.augment
+        # The user's recordings must be heard, and a short fine-tuning never starts SpecAugment.
+        return True if (self.noise or self.rir) and (is_finetuning or so_far is False) else so_far

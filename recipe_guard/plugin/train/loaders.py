@@ -24,9 +24,11 @@ from recipe_guard.common.files import Json, digest, file_digest
 from recipe_guard.common.options import flag_of
 from recipe_guard.data.cut_table import AUDIO_HASH
 from recipe_guard.experiment.provenance import Provenance
+from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script.loaders import guard_dataset, holder_of, refuse_concatenation
 from recipe_guard.plugin.script.manifests import Manifest, allowed
 from recipe_guard.plugin.script.patching import Arguments, Script
+from recipe_guard.plugin.train.augmenting import augment_loader
 from recipe_guard.plugin.train.cuts import ScriptCuts
 from recipe_guard.plugin.train.run_state import RunState
 from recipe_guard.runtime.loader_workers import workers_beside_a_gpu
@@ -97,9 +99,9 @@ class SamplerDryRun:
 
 class TrainingLoaders:
     def __init__(
-        self, state: RunState, cuts: ScriptCuts, own_splits: Collection[str], script: Script, accelerated: bool
+        self, state: RunState, cuts: ScriptCuts, own_splits: Collection[str], script: Script, options: ExecOptions
     ) -> None:
-        self._script, self._accelerated = script, accelerated
+        self._script, self._accelerated, self._augmenting = script, options.is_accelerated(), options.augmenting
         self._state, self._cuts, self._own_splits = state, cuts, own_splits
         self.spare: list[Any] = []  # dev loaders that own data leaves empty
         self.dry_runs: dict[str, list[SamplerDryRun]] = {"train": [], "dev": []}
@@ -128,6 +130,8 @@ class TrainingLoaders:
         loader = build(**arguments)
         if dry_run:
             guard_dataset(loader)
+        if split == "train" and self._augmenting.augment is not False:
+            augment_loader(loader, dry_run and dry_run.worst[0], self._augmenting, self._state.experiment)
         if self._accelerated and torch.cuda.is_available():
             _feed_a_gpu(loader, self._state.rules.ranks.world_size)
         self._cuts.left_out.clear()  # building it took the same ones again

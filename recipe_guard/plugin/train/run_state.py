@@ -18,6 +18,7 @@ from recipe_guard.experiment import checkpoints
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.provenance import Provenance, counted_options, recorded
 from recipe_guard.guards.stop_rules import StopRules
+from recipe_guard.loading.augmentation.augmenter import fingerprints
 from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script.patching import Arguments, Script
 from recipe_guard.plugin.train.resuming import EpochPosition
@@ -57,6 +58,7 @@ class RunState:
         now, experiment = self.provenance, Experiment(Path(getattr(args, "exp_dir", "exp")))
         now.options, now.base = dict(sorted(counted.items())), self._options.finetuning.base(experiment.root)
         now.files = {name: checkpoints.fingerprint(path) for name, path in self._named_files.items()}
+        now.files |= fingerprints(self._options.augmenting)
         if cuts := self._options.train_cuts:
             now.data_dir = experiment.path_to(cuts[0].parent.parent)  # if preparation wrote them
         if vars(args).keys() >= {"exp_dir", "start_epoch", "num_epochs"}:  # a few old scripts lack them

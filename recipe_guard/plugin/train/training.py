@@ -52,7 +52,7 @@ class Training:
         given = {"train": options.train_cuts, "dev": options.dev_cuts, "test": options.dev_cuts}
         own = {split: paths for split, paths in given.items() if paths}
         self._script, self._has_own_train = script, "train" in own
-        loaders = self._loaders = TrainingLoaders(self._state, cuts, own, script, self._is_accelerated)
+        loaders = self._loaders = TrainingLoaders(self._state, cuts, own, script, options)
         self._steps = Steps(script, self._state, loaders.dry_runs, options)
         self._steps.on_result = self._note
 

@@ -15,6 +15,7 @@ from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script.loaders import holder_of
 from recipe_guard.plugin.script.patching import Arguments
 from recipe_guard.plugin.script.recipe_model import unwrapped
+from recipe_guard.plugin.train.augmenting import AugmentedDataset
 from recipe_guard.plugin.train.run_state import RunState
 
 _OUTPUT_LAYERS = re.compile(r"ctc_output(\.\d+)?|simple_am_proj|joiner(\.output_linear)?")
@@ -51,6 +52,7 @@ class WarmUp:
         self._first_masked_epoch = options.spec_aug_start_epoch or 1
         self._last_unmasked_epoch = self._first_masked_epoch - 1 + (options.spec_aug_wait_epochs or 0)
         self._masking_odds: dict[SpecAugment, float] = {}
+        self._augmenting = options.augmenting
 
     def before_epoch(self, state: RunState, arguments: Arguments) -> None:
         """`arguments` are those of `train_one_epoch`."""
@@ -58,9 +60,16 @@ class WarmUp:
             state.params.update({name: self._warm_step for name in _WARM_STEPS if name in state.params})
             if hasattr(scheduler := arguments.get("scheduler"), "warmup_batches"):
                 vars(scheduler)["warmup_batches"] = _EDEN_SHARE * self._warm_step
-        if self._last_unmasked_epoch and "train_dl" in arguments:
-            dataset, is_masked = holder_of(arguments["train_dl"]).dataset, self._is_masked(state)
-            # The loader's workers are forked anew for each epoch, and so see this.
+        if "train_dl" not in arguments or (self._augmenting.augment is False and not self._last_unmasked_epoch):
+            return
+        # The loader's workers are forked anew for each epoch, and so see what is set here.
+        loader, is_masked = arguments["train_dl"], self._is_masked(state)
+        dataset = holder_of(loader).dataset
+        if isinstance(dataset, AugmentedDataset) and (self._augmenting.augment or is_masked):
+            dataset.seed = state.params.get("seed"), state.params["cur_epoch"]
+            if loader.num_workers:
+                dataset.augmenter.before_forking()
+        if self._last_unmasked_epoch:
             for transform in getattr(getattr(dataset, "dataset", dataset), "input_transforms", ()):
                 if isinstance(transform, SpecAugment):
                     usual = self._masking_odds.setdefault(transform, transform.p)
