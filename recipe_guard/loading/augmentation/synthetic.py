@@ -35,8 +35,8 @@ class SyntheticRoom:
     def response(self) -> Samples:
         """The direct sound, then reflections that grow denser as they die away, the high ones sooner."""
         rng = np.random.default_rng([self.number, 1])
-        decay_seconds = log_uniform(rng, 0.15, 2.0)  # by 60 dB
-        times = np.arange(round(decay_seconds * 0.75 * SAMPLE_RATE), dtype=np.float32) / SAMPLE_RATE
+        decay_seconds = log_uniform(rng, 0.15, 3.5)  # by 60 dB
+        times = np.arange(round(min(0.75 * decay_seconds, 1.5) * SAMPLE_RATE), dtype=np.float32) / SAMPLE_RATE
         density = np.clip((times / rng.uniform(0.01, 0.08)) ** 2, 0.02, 1)
         reflections = rng.standard_normal(len(times), np.float32) * (rng.random(len(times)) < density) / density**0.5
         low = filtered(reflections, np.linspace(0, -30, NUM_MEL_BINS))
