@@ -24,6 +24,7 @@ from recipe_guard.common.options import (
     automatic,
     check_options,
     flag,
+    switch,
     takes,
 )
 from recipe_guard.data.layout import DataDir
@@ -158,6 +159,7 @@ def _decode_by_scripts(
 @click.option("--test", type=EXISTING, multiple=True, required=True, help="In any of the known forms. More may follow.")
 @click.argument("more", type=EXISTING, nargs=-1, metavar="[SRC]...")
 @click.option("--dev", type=EXISTING, help="A set to tune the weights of --lm on. [default: the prepared dev set]")
+@flag("stress", switch(False, "Score each set again quieter, in noise, in rooms and through a telephone's band."))
 @takes(Folders)
 @takes(ImportForModelOptions)
 @takes(Jobs, "nj")
@@ -171,13 +173,14 @@ def evaluate(
     more: tuple[Path, ...],
     dev: Path | None,
     nj: int,
+    stress: bool,
     **rest: Any,
 ) -> None:
     """Import, decode and score new test sets, into EXP/decode/NAME/. The prepared data is left as it is."""
     _require_ours(rest["methods"])
     from recipe_guard.deploy import evaluation
 
-    evaluation.evaluate(folders, DecodeOptions(*instances, **rest), reading, test + more, dev, nj)
+    evaluation.evaluate(folders, DecodeOptions(*instances, **rest), reading, test + more, dev, nj, stress)
 
 
 @click.command(short_help="List the training transcripts that the model fits worst.")

@@ -63,17 +63,22 @@ class Workers:
         return list(batches)[self.ranks.rank :: self.ranks.world_size]
 
     def run(
-        self, table: CutTable, batches: Sequence[list[int]], work: Callable[[dict[str, Tensor]], list[Any]]
+        self,
+        table: CutTable,
+        batches: Sequence[list[int]],
+        work: Callable[[dict[str, Tensor]], list[Any]],
+        features_of: Callable[[Json], Tensor] | None = None,
     ) -> Iterator[tuple[str, Any]]:
         """Each id, with what `work` makes of its features or a `Failure`. A batch that fails is halved."""
         model, rows = self.decoder.model, {table.ids[row]: row for batch in batches for row in batch}
+        load = features_of or (lambda cut: model.front_end.of_cut(deserialize_cut(cut)))
 
         def start(number: int) -> None:
             torch.set_num_threads(self.threads)
             model.move_to_device(local_rank() + number)
 
         def attempt(names: Sequence[str]) -> dict[str, Any]:
-            features = {name: model.front_end.of_cut(deserialize_cut(table.cut(rows[name]))) for name in names}
+            features = {name: load(table.cut(rows[name])) for name in names}
             with activity.doing(activity.COMPUTING, names):
                 return dict(zip(names, work(features), strict=True))
 

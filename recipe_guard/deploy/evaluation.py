@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from recipe_guard.common.errors import RecipeError, UsageError
-from recipe_guard.common.files import locked
+from recipe_guard.common.files import Json, locked
 from recipe_guard.common.options import Folders
 from recipe_guard.data.layout import DataDir, EvaluationSet
 from recipe_guard.data.options import FbankOptions, ImportOptions
@@ -34,6 +34,7 @@ from recipe_guard.decode.test_sets import SplitDecoder, Workers, leave_threads_t
 from recipe_guard.decode.tuning import tune_weights
 from recipe_guard.deploy.leaks import find_leaks, find_training_data
 from recipe_guard.deploy.loading import load_model
+from recipe_guard.deploy.stress import StressTest, stress_complaints, stress_lines
 from recipe_guard.runtime.processes import Pool
 from recipe_guard.runtime.ranks import process_group, writing_to
 from recipe_guard.runtime.supervisor import is_a_rank
@@ -56,7 +57,13 @@ def decode_prepared(folders: Folders, options: DecodeOptions, splits: Sequence[s
 
 
 def evaluate(
-    folders: Folders, options: DecodeOptions, reading: ImportOptions, test: Sequence[Path], dev: Path | None, nj: int
+    folders: Folders,
+    options: DecodeOptions,
+    reading: ImportOptions,
+    test: Sequence[Path],
+    dev: Path | None,
+    nj: int,
+    stress: bool = False,
 ) -> None:
     if is_a_rank():
         raise UsageError("evaluate does not run under torchrun. Start it once, with a --world-size for its workers.")
@@ -89,7 +96,7 @@ def evaluate(
         dev_set = prepare(dev, "dev") if dev else prepared_dev
         if dev and dev_set and (same := test_sets.get(dev.resolve())) and shared_audio(*same, *dev_set):
             raise UsageError(f"{dev} is both --dev and --test. Weights that are tuned on a test set flatter its score.")
-        decoding.run(list(test_sets.values()), dev_set)
+        decoding.run(list(test_sets.values()), dev_set, stress)
 
 
 def _in_the_models_form(
@@ -121,7 +128,7 @@ class _Decoding:
         self.decoder = Decoder(model, options.search, guidance)
         self._methods = self.decoder.methods(options.methods)
 
-    def run(self, test_sets: Sequence[Split], dev_set: Split | None) -> None:
+    def run(self, test_sets: Sequence[Split], dev_set: Split | None, stress: bool = False) -> None:
         """A language model is tuned on `dev_set`."""
         exp_dir, options, complaints = self._exp_dir, self._options, []
         count = 1 if is_a_rank() else options.world_size
@@ -136,11 +143,16 @@ class _Decoding:
             if dev_set:
                 tune_weights(workers, self._methods, *dev_set)
             leaks, is_checked = find_leaks(exp_dir, self.training_data, test_sets if ranks.rank == 0 else ())
+            stressed = {
+                split: StressTest(workers, self._methods, data, split).run() for data, split in test_sets if stress
+            }
             for method, (data, split) in itertools.product(self._methods, test_sets):
                 of_split = SplitDecoder(workers, method, data, split, exp_dir)
                 of_split.coverage.leaks += leaks.get(split, ())
-                if result := of_split.run({} if is_checked else {"leaks_checked": False}):
-                    click.echo(f"{split}, {of_split.name}: {headline(result)}")
+                facts: Json = {} if is_checked else {"leaks_checked": False}
+                if result := of_split.run(facts | ({"stress": stressed[split][method]} if stress else {})):
+                    click.echo("\n".join([f"{split}, {of_split.name}: {headline(result)}", *stress_lines(result)]))
                     complaints += of_split.coverage.complaints((), result, options.allow_missing)
+                    complaints += [] if options.allow_missing else stress_complaints(split, result)
         if complaints:
             raise RecipeError(" ".join(dict.fromkeys(complaints)))

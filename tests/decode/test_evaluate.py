@@ -45,6 +45,22 @@ def test_sets_in_any_form_are_scored_beside_what_is_there(tmp_path, exp):
     assert "calls-test, from greedy_search to modified_beam_search" in run("report", "--exp-dir", exp).out
 
 
+@pytest.mark.slow
+def test_stress_shows_what_a_model_of_clean_speech_cannot_hear(tmp_path, exp):
+    calls = speech_dir(tmp_path / "calls", 6)
+    done = evaluate(exp, calls, "--stress", "true")
+    for method in ("greedy_search", "ctc-greedy-search"):
+        result = score(exp, method, "calls")
+        rows = {row["name"]: row for row in result["stress"]["conditions"]}
+        assert (list(rows), result["wer"]) == (["quiet", "noise", "room", "band"], 0)
+        assert min(rows["quiet"]["percent"], rows["noise"]["percent"]) > 0
+        assert not any(row["missing"] for row in rows.values())
+        assert result["stress"]["noise_alone"]["clips"] == 6
+        assert f"30 dB quieter            %WER {rows['quiet']['percent']:.2f}" in done.out
+    evaluate(exp, calls, "--decoding-method", "greedy_search")
+    assert "stress" not in score(exp, split="calls")
+
+
 def test_training_audio_stands_beside_the_score(prepared, exp, tmp_path):
     data = shutil.copytree(prepared, tmp_path / "data", symlinks=True)  # it is found beside the experiment
     shutil.copy(exp / "bpe.model", data / "lang_bpe")

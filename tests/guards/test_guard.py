@@ -324,3 +324,18 @@ def test_the_innocent_stay_innocent(tmp_path):
     guard.validate([make_batch("nangrad")])
     assert guard.step(make_batch("nanloss", "", "cd", "ef")).utterances == 3
     assert blamed(tmp_path) == {"u0": "non_finite_loss"}
+
+
+@pytest.mark.parametrize("fault", ["nanloss", "x" * 90, None], ids=["in the loss", "in the checks", "out of memory"])
+def test_noise_that_is_parted_from_all_words_is_neither_run_nor_blamed(tmp_path, fault):
+    def like_k2(batch):
+        assert any(batch["supervisions"]["text"])
+        return model(batch)
+
+    model, guard = make_guard(tmp_path, loss_fn=like_k2)
+    guard.step(make_batch())
+    guard._step.checks.heads = ["ctc", "transducer"]
+    guard._step.passes.too_big += [] if fault else [(2, 60)]
+    guard.step(make_batch("", fault or "ab", prefix="n") | {"is_noise": [True, False]})
+    assert list(blamed(tmp_path)) == (["n1"] if fault else [])
+    assert guard.rules.totals.counts.updates == (1 if fault else 2)

@@ -253,3 +253,15 @@ def test_icefalls_own_finetune_script_mixes_in_its_corpus_and_names_what_stays_r
     assert "random weights: decoder, encoder_embed, joiner" in done.err
     assert checkpoint(tmp_path / "epoch-1.pt")["batch_idx_train"] > 1
     assert "Left out of train: 11 utterances" in done.err
+
+
+@pytest.mark.slow
+def test_a_recipe_is_augmented_by_default_and_goes_on_as_it_began(prepared, tmp_path):
+    def train(name, epochs, *flags, workers=0):
+        usual = TOY, "--data-dir", prepared, "--exp-dir", tmp_path / name, "--max-duration", 60, "--num-epochs", epochs
+        log = icefall_train(*usual, *flags, "--", "--enable-spec-aug", 1, "--num-workers", workers).err
+        return checkpoint(tmp_path / name / f"epoch-{epochs}.pt")["model"]["joiner.bias"].tolist(), log
+
+    assert train("default", 1)[0] != train("plain", 1, "--augment", "false")[0]
+    assert "--augment=False" in train("plain", 2)[1]
+    assert "--augment=auto" in train("default", 2, workers=1)[1]

@@ -1,7 +1,7 @@
 """The conditions in which an utterance is heard: drawn once, and applied to its fbank or to its waveform."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
 
@@ -64,14 +64,15 @@ class Background:
 class Conditions:
     """An utterance never gets shorter, so its transcript still fits. Nor does it outgrow `longest`."""
 
-    speed: float
-    pause: float  # the share of the spare length that becomes a pause, before and after the words
-    place: float  # of the words in that pause, from 0 to 1
-    room: Room | None
-    backgrounds: Sequence[Background]
-    channel: Samples  # in dB, for each band: the gain, the microphone and the band's limits
-    is_rounded: bool  # to 16 bits
-    is_wordless: bool  # only the backgrounds are heard
+    speed: float = 1.0
+    pause: float = 0.0  # the share of the spare length that becomes a pause, before and after the words
+    place: float = 0.0  # of the words in that pause, from 0 to 1
+    room: Room | None = None
+    backgrounds: Sequence[Background] = ()
+    # In dB, for each band: the gain, the microphone and the band's limits.
+    channel: Samples = field(default_factory=lambda: np.zeros(NUM_MEL_BINS, np.float32))
+    is_rounded: bool = True  # to 16 bits
+    is_wordless: bool = False  # only the backgrounds are heard
 
     @classmethod
     def draw(
