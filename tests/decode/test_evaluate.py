@@ -53,7 +53,7 @@ def test_stress_shows_what_a_model_of_clean_speech_cannot_hear(tmp_path, exp):
         result = score(exp, method, "calls")
         rows = {row["name"]: row for row in result["stress"]["conditions"]}
         assert (list(rows), result["wer"]) == (["quiet", "noise", "room", "band"], 0)
-        assert min(rows["quiet"]["percent"], rows["noise"]["percent"]) > 0
+        assert rows["quiet"]["percent"] > 50 > rows["noise"]["percent"]
         assert not any(row["missing"] for row in rows.values())
         assert result["stress"]["noise_alone"]["clips"] == 6
         assert f"30 dB quieter            %WER {rows['quiet']['percent']:.2f}" in done.out
