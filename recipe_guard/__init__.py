@@ -12,6 +12,7 @@ from recipe_guard.common.version import __version__ as __version__
 if TYPE_CHECKING:
     from recipe_guard.common.faults import Fault
     from recipe_guard.deploy.recognizer import Recognizer
+    from recipe_guard.deploy.stream import Stream, TranscriptSoFar
     from recipe_guard.deploy.transcript import Transcript, Word
     from recipe_guard.guards.batch_checks import GuardedDataset
     from recipe_guard.guards.guard import Guard
@@ -25,8 +26,10 @@ __all__ = [
     "Policy",
     "RecipeError",
     "Recognizer",
+    "Stream",
     "TrainingStopped",
     "Transcript",
+    "TranscriptSoFar",
     "Word",
     "forbid_lazy_indexing",
     "shar_loader",
@@ -39,7 +42,9 @@ _HOMES = {
     "GuardedDataset": "guards.batch_checks",
     "Policy": "guards.policy",
     "Recognizer": "deploy.recognizer",
+    "Stream": "deploy.stream",
     "Transcript": "deploy.transcript",
+    "TranscriptSoFar": "deploy.stream",
     "Word": "deploy.transcript",
     "forbid_lazy_indexing": "loading.shar_loader",
     "shar_loader": "loading.shar_loader",

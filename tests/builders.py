@@ -1,5 +1,6 @@
 """Making inputs for tests, and reading outputs."""
 
+import shutil
 import zlib
 from functools import cache
 from pathlib import Path
@@ -144,3 +145,15 @@ def tiny_supervision(cut, _):
 
 def too_much_text(cut, _):
     cut["supervisions"][0]["text"] = "GO STOP " * 100
+
+
+def causal_words_model(exp):
+    """The weights of WORDS_MODEL in a causal Conformer. Its words are so distinct that it still knows them."""
+    import torch
+
+    exp.mkdir(exist_ok=True)
+    shutil.copy(WORDS_MODEL / "exp/bpe.model", exp)
+    checkpoint = torch.load(WORDS_MODEL / "exp/epoch-13.pt", weights_only=False)
+    checkpoint["model_settings"]["causal"] = True
+    torch.save(checkpoint, exp / "epoch-13.pt")
+    return exp

@@ -12,19 +12,19 @@ import click
 
 from recipe_guard.cli.decoding import splits_option
 from recipe_guard.common.errors import UsageError
-from recipe_guard.common.options import EXISTING, FOLDER, Folders, check_options, takes
+from recipe_guard.common.options import COUNT, EXISTING, FOLDER, Folders, check_options, takes
 from recipe_guard.common.outputs import OutputFolder
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.options import ImportForModelOptions
 from recipe_guard.decode.options import METHODS, GuidanceOptions, ModelOptions, SearchOptions
 from recipe_guard.deploy.export.record import USUAL_FOLDER
-from recipe_guard.deploy.options import ExportOptions, SegmentOptions
+from recipe_guard.deploy.options import ExportOptions, SegmentOptions, StreamOptions
 
 log = logging.getLogger(__name__)
 
 
 @click.command()
-@click.argument("audio", type=click.Path(readable=False, path_type=Path), nargs=-1, required=True)
+@click.argument("audio", type=click.Path(readable=False), nargs=-1, required=True)
 @takes(Folders, "exp_dir")
 @click.option("--format", "output_format", type=click.Choice(["text", "json", "srt", "ctm"]), default="text")
 @click.option("--out-dir", type=FOLDER, help="Write a file for each recording here. [default: print]")
@@ -34,29 +34,48 @@ log = logging.getLogger(__name__)
     type=click.Choice(list(METHODS)),
     help="[default: a greedy search; with --lm or --hotwords, a beam search]",
 )
+@click.option("--sample-rate", type=COUNT, help="Of raw 16-bit mono samples on standard input. [default: 16000]")
+@takes(StreamOptions)
 @takes(SearchOptions)
 @takes(GuidanceOptions)
 @takes(ModelOptions)
 def transcribe(
+    streaming: StreamOptions,
     search: SearchOptions,
     guiding: GuidanceOptions,
     choice: ModelOptions,
-    audio: tuple[Path, ...],
+    audio: tuple[str, ...],
     exp_dir: Path,
     output_format: str,
     out_dir: Path | None,
     method: str | None,
+    sample_rate: int | None,
 ) -> None:
-    """Transcribe audio files and folders. As text, a printed line has the file's name and, after a tab, its words."""
+    """Transcribe audio files and folders. As text, a printed line has the file's name and, after a tab, its words.
+
+    With - for AUDIO, a causal model transcribes standard input as it comes, a line for each utterance.
+    """
+    if (is_live := "-" in audio) and (len(audio) > 1 or out_dir):
+        raise UsageError("- reads standard input and prints its words. It takes no other file, and no --out-dir.")
+    if sample_rate and not is_live:
+        raise UsageError("--sample-rate is for raw samples on standard input. A file tells its own rate.")
     from recipe_guard.decode.decoder import Decoder
     from recipe_guard.decode.guidance import Guidance
     from recipe_guard.deploy.loading import load_model
     from recipe_guard.deploy.recognizer import Transcriber
     from recipe_guard.deploy.transcribe_files import TranscriptionJob
+    from recipe_guard.deploy.transcribe_live import transcribe_live
 
-    job, model = TranscriptionJob(audio, output_format, out_dir), load_model(exp_dir, choice)
+    job = None if is_live else TranscriptionJob(list(map(Path, audio)), output_format, out_dir)
+    model = load_model(exp_dir, choice)
     model.move_to_device()
-    job.run(Transcriber(Decoder(model, search, Guidance.load(guiding, model.tokenizer, exp_dir)), method))
+    transcriber = Transcriber(Decoder(model, search, Guidance.load(guiding, model.tokenizer, exp_dir)), method)
+    if job:
+        job.run(transcriber)
+    else:
+        stream = transcriber.stream(streaming, keep_words=False)
+        with open(0, "rb", closefd=False) as standard_input:
+            transcribe_live(stream, standard_input, sample_rate, output_format)
 
 
 @click.command(short_help="Cut long recordings with plain transcripts into short utterances.")

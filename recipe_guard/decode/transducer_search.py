@@ -6,7 +6,9 @@ they are tensors, which stay there. On a CPU they are NumPy's, which starts an o
 
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+import threading
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -18,6 +20,7 @@ from torch.nn import functional
 
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.decode.automaton import HASH_FACTOR, Fusion
+from recipe_guard.decode.chunks import Emission
 from recipe_guard.decode.token_path import BLANK, TokenPath
 from recipe_guard.models.transducer import TransducerHead
 
@@ -83,6 +86,7 @@ class Predictor:
             parts = torch.arange(count, device=device).split(_CONTEXTS_AT_A_TIME)
             self._outputs = library_of(first).concatenate([self._compute(part) for part in parts])
         self._rows: dict[int, int] = {}  # of `_outputs`, by context, unless it has all
+        self._lock = threading.Lock()  # streams share it
 
     def advance(self, contexts: Array, labels: Array) -> tuple[Array, Array]:
         """The next contexts, and whether each label is a token."""
@@ -95,8 +99,9 @@ class Predictor:
             return self._outputs[contexts]
         if library_of(contexts) is torch:  # to see which contexts are new would be to wait for the device
             return self._compute(contexts)
-        rows = self._rows_of(contexts.ravel().tolist())
-        return self._outputs.take(rows, axis=0).reshape(*contexts.shape, -1)
+        with self._lock:
+            rows = self._rows_of(contexts.ravel().tolist())
+            return self._outputs.take(rows, axis=0).reshape(*contexts.shape, -1)
 
     def _rows_of(self, contexts: list[int]) -> list[int]:
         if len(self._rows) + len(contexts) > len(self._outputs):
@@ -118,7 +123,7 @@ class TransducerSearch:
 
     @torch.inference_mode()
     def __init__(self, head: TransducerHead, vocab_size: int, device: torch.device) -> None:
-        self._head, self._predictor = head, Predictor(head, vocab_size, device)
+        self._head, self.predictor, self.device = head, Predictor(head, vocab_size, device), device
 
     @torch.inference_mode()
     def greedy(self, encoded: Tensor, lengths: Sequence[int]) -> list[TokenPath]:
@@ -139,50 +144,54 @@ class TransducerSearch:
         return _paths_of(starts, *map(np.concatenate, zip(*emissions, strict=True)))
 
     @torch.inference_mode()
-    @np.errstate(divide="ignore")  # the logarithm of 0 is meant
+    def greedy_from(self, context: int, encoded: Tensor) -> tuple[list[Emission], int]:
+        """For a stream: the tokens of its next frames (T, dim), and the context after them."""
+        frames, first, emissions = self.project(encoded), 0, []
+        contexts = as_array(torch.tensor([context], device=self.device))
+        while first < len(frames):
+            logits = self.logits(frames[first:], contexts)
+            labels = as_array(logits).argmax(1)
+            if not len(places := to_host(labels).nonzero()[0]):
+                break
+            place = int(places[0])
+            emissions.append((int(labels[place]), first + place, float(logits[place].log_softmax(0).max())))
+            first, contexts = first + place + 1, self.predictor.advance(contexts, labels[place : place + 1])[0]
+        return emissions, int(contexts[0])
+
+    @torch.inference_mode()
     def beam(self, encoded: Tensor, lengths: Sequence[int], size: int) -> list[TokenPath]:
-        """icefall's modified beam search. Nothing is read back from the device until the last frame is done."""
-        order = sorted(range(len(lengths)), key=lambda row: -lengths[row])  # so that the last row is the next to end
-        by_time = as_array(self._head.encoder_projection(encoded)[order].transpose(0, 1).unsqueeze(2))
-        # Each array is (utterances, hypotheses). A place without a hypothesis has a score of minus infinity.
-        places = torch.arange(len(order) * size, device=encoded.device).view(-1, size)
-        scores, firsts = as_array(torch.where(places % size == 0, 0.0, -math.inf)), as_array(places[:, :1])
-        contexts = hashes = as_array(torch.zeros_like(places))  # a hash stands for the tokens so far
-        xp, ranks, steps = library_of(scores), as_array(places[0]), []
-        for time in range(max(lengths)):
-            live = sum(length > time for length in lengths)
-            log_probs = as_array(self._logits(by_time[time, :live], contexts[:live]).log_softmax(-1))
-            scores, chosen = take_top((log_probs + scores[:live, :, None]).reshape(live, -1), size)
-            chosen = chosen + firsts[:live] * log_probs.shape[2]
-            parents, labels = chosen // log_probs.shape[2], chosen % log_probs.shape[2]
-            contexts, is_token = self._predictor.advance(contexts.take(parents), labels)
-            hashes = xp.where(is_token, (hashes.take(parents) + labels) * HASH_FACTOR, hashes.take(parents))
-            # The first of equal hypotheses gets the sum of their probabilities, and the others nothing. Relative to
-            # the best, float32 holds the scores as finely after an hour as after a second.
-            is_equal = xp.asarray(hashes[:, :, None] == hashes[:, None, :], dtype=scores.dtype)
-            sums = (is_equal @ xp.exp(scores - scores[:, :1])[:, :, None])[:, :, 0]
-            scores = xp.log(sums * (is_equal.argmax(2) == ranks))
-            steps.append((parents, labels, log_probs.take(chosen), scores))
-        paths = _trace_back(steps, size, [lengths[row] for row in order])
+        order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+        search = BeamSearch(self, len(order), size)
+        search.advance(encoded[order], [lengths[row] for row in order])
+        paths = search.best_paths()
         return [paths[place] for place in np.argsort(order)]
 
     @torch.inference_mode()
     def guided(self, encoded: Tensor, lengths: Sequence[int], size: int, fusions: Sequence[Fusion]) -> list[TokenPath]:
-        from recipe_guard.decode.guided_search import GuidedSearch, likeliest_labels
-
-        by_time = as_array(self._head.encoder_projection(encoded).transpose(0, 1))
-
-        def likeliest(time: int, *on_host: Array) -> tuple[Array, Array]:
-            utterances, contexts = (as_array(torch.from_numpy(each).to(encoded.device)) for each in on_host)
-            return likeliest_labels(self._logits(by_time[time, utterances], contexts).log_softmax(-1))
+        from recipe_guard.decode.guided_search import GuidedSearch
 
         search = GuidedSearch(len(lengths), self._head.context_size, size, fusions)
-        search.advance(likeliest, lengths)
+        search.advance(self.likeliest(encoded), lengths)
         found = search.best_paths()
         return [TokenPath.of_emissions(zip(labels, itertools.count(), log_probs)) for labels, log_probs in found]
 
-    def _logits(self, frames: Array, contexts: Array) -> Tensor:
-        hidden = frames + self._predictor(contexts)
+    def likeliest(self, encoded: Tensor) -> Callable[[int, Array, Array], tuple[Array, Array]]:
+        """As a guided search asks for them."""
+        from recipe_guard.decode.guided_search import likeliest_labels
+
+        frames = self.project(encoded)
+
+        def at(time: int, *on_host: Array) -> tuple[Array, Array]:
+            utterances, contexts = (as_array(torch.from_numpy(each).to(self.device)) for each in on_host)
+            return likeliest_labels(self.logits(frames[utterances, time], contexts).log_softmax(-1))
+
+        return at
+
+    def project(self, encoded: Tensor) -> Array:
+        return as_array(self._head.encoder_projection(encoded))
+
+    def logits(self, frames: Array, contexts: Array) -> Tensor:
+        hidden = frames + self.predictor(contexts)
         return self._head.output(as_tensor(library_of(hidden).tanh(hidden, out=hidden)))
 
     def _loop_over_labels(
@@ -193,16 +202,55 @@ class TransducerSearch:
         rows, offsets = (as_array(torch.arange(size, device=device)) for size in (len(places), _WINDOW_FRAMES))
         is_last = offsets == _WINDOW_FRAMES - 1
         for _ in range(steps):
-            logits = as_array(self._logits(windows[places], contexts[:, None]))
+            logits = as_array(self.logits(windows[places], contexts[:, None]))
             best = logits.argmax(2)
             skipped = xp.sign(best + is_last).argmax(1)  # to the window's first token, or else to its last blank
             places, labels = places + skipped, best[rows, skipped]
             stops.append((places, labels, logits[rows, skipped]))
-            places, contexts = xp.minimum(places + 1, ends), self._predictor.advance(contexts, labels)[0]
+            places, contexts = xp.minimum(places + 1, ends), self.predictor.advance(contexts, labels)[0]
         at, labels, logits = map(xp.stack, zip(*stops, strict=True))
         is_token = (labels != BLANK) & (at < ends)
         log_probs = as_tensor(logits[is_token]).log_softmax(1).amax(1)
         return places, contexts, tuple(map(to_host, (at[is_token], labels[is_token], log_probs)))
+
+
+class BeamSearch:
+    """icefall's modified beam search, on frames that may come piece by piece. Only `best_paths` waits for the device.
+
+    Each array is (utterances, hypotheses). A place without a hypothesis has a score of minus infinity.
+    """
+
+    def __init__(self, head: TransducerSearch, utterances: int, size: int) -> None:
+        self._head, self._size, self._steps = head, size, list[tuple[Array, ...]]()
+        places = torch.arange(utterances * size, device=head.device).view(-1, size)
+        self._firsts, self._ranks, self._lengths = as_array(places[:, :1]), as_array(places[0]), [0] * utterances
+        self._scores = as_array(torch.where(places % size == 0, 0.0, -math.inf))
+        self._contexts = self._hashes = as_array(torch.zeros_like(places))  # a hash stands for the tokens so far
+
+    @np.errstate(divide="ignore")  # the logarithm of 0 is meant
+    def advance(self, encoded: Tensor, lengths: Sequence[int]) -> None:
+        """`lengths` must fall, so that the last row is the next to end."""
+        frames, scores, contexts, hashes = self._head.project(encoded), self._scores, self._contexts, self._hashes
+        xp = library_of(scores)
+        for time in range(max(lengths)):
+            live = sum(length > time for length in lengths)
+            log_probs = as_array(self._head.logits(frames[:live, time, None], contexts[:live]).log_softmax(-1))
+            scores, chosen = take_top((log_probs + scores[:live, :, None]).reshape(live, -1), self._size)
+            chosen = chosen + self._firsts[:live] * log_probs.shape[2]
+            parents, labels = chosen // log_probs.shape[2], chosen % log_probs.shape[2]
+            contexts, is_token = self._head.predictor.advance(contexts.take(parents), labels)
+            hashes = xp.where(is_token, (hashes.take(parents) + labels) * HASH_FACTOR, hashes.take(parents))
+            # The first of equal hypotheses gets the sum of their probabilities, and the others nothing. Relative to
+            # the best, float32 holds the scores as finely after an hour as after a second.
+            is_equal = xp.asarray(hashes[:, :, None] == hashes[:, None, :], dtype=scores.dtype)
+            sums = (is_equal @ xp.exp(scores - scores[:, :1])[:, :, None])[:, :, 0]
+            scores = xp.log(sums * (is_equal.argmax(2) == self._ranks))
+            self._steps.append((parents, labels, log_probs.take(chosen), scores))
+        self._scores, self._contexts, self._hashes = scores, contexts, hashes
+        self._lengths = list(map(operator.add, self._lengths, lengths))
+
+    def best_paths(self) -> list[TokenPath]:
+        return _trace_back(self._steps, self._size, self._lengths)
 
 
 def _paths_of(starts: Array, places: Array, tokens: Array, log_probs: Array) -> list[TokenPath]:

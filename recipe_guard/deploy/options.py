@@ -1,8 +1,16 @@
-"""What a user can ask of `segment` and `export`. Imports no torch."""
+"""What a user can ask of a stream, of `segment` and of `export`. Imports no torch."""
 
 from dataclasses import dataclass
 
-from recipe_guard.common.options import COUNT, NOT_NEGATIVE, POSITIVE, automatic, option, switch
+from recipe_guard.common.options import COUNT, NOT_NEGATIVE, POSITIVE, automatic, check_values, option, switch
+
+
+@dataclass(frozen=True)
+class StreamOptions:
+    pause: float = option(1.2, POSITIVE, "Seconds without a new token that end an utterance of a stream.")
+
+    def __post_init__(self) -> None:
+        check_values(self)
 
 
 @dataclass(frozen=True)
@@ -18,5 +26,5 @@ class ExportOptions:
         1.0, NOT_NEGATIVE, "The percentage of words that may change. For int8, the points that the error rate may rise."
     )
     num_threads: int = option(1, COUNT, "For sherpa-onnx.")
-    chunk_size: int | None = automatic(COUNT, "N", "Of a causal Zipformer, in frames of 20 ms. auto is as in decoding.")
+    chunk_size: int | None = automatic(COUNT, "N", "Of a causal model, in frames of 20 ms. auto is as in decoding.")
     left_context_frames: int | None = automatic(COUNT, "N", "Likewise.")

@@ -19,14 +19,16 @@ from recipe_guard.common.errors import RecipeError, UsageError, first_line
 from recipe_guard.common.faults import Unusable
 from recipe_guard.common.features import FRAME_SECONDS, SAMPLE_RATE, num_frames
 from recipe_guard.data.audio.samples import Samples
-from recipe_guard.data.audio.waveform import Audio, Waveform, open_waveform
+from recipe_guard.data.audio.waveform import Audio, Waveform, is_file_content, open_waveform
 from recipe_guard.decode.chunks import JoinedPath
 from recipe_guard.decode.decoder import Decoder, Hypothesis
 from recipe_guard.decode.guidance import Guidance
 from recipe_guard.decode.options import GUIDED_METHODS, METHODS, GuidanceOptions, ModelOptions, SearchOptions
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.loading import load_model
-from recipe_guard.deploy.transcript import Transcript, Word, spell_words, word_times
+from recipe_guard.deploy.options import StreamOptions
+from recipe_guard.deploy.stream import Stream
+from recipe_guard.deploy.transcript import Transcript, transcript_of
 from recipe_guard.loading.buckets import longest_first
 from recipe_guard.runtime.failures import describe, in_halves
 
@@ -36,7 +38,7 @@ _SECONDS_WORTH_A_BAR = 600
 
 
 class Recognizer:
-    """The model of an experiment folder, whether that is this recipe's Conformer or an icefall recipe's.
+    """The model of an experiment or an export, of any kind.
 
     The keywords are the options of `recipe-guard transcribe`. `device` is by default the first GPU, if there is one.
     `hotwords` is a file, or a list of its lines.
@@ -84,11 +86,12 @@ class Recognizer:
     def transcribe(
         self, audio: Audio | Iterable[Audio], sample_rate: float = SAMPLE_RATE
     ) -> Transcript | list[Transcript]:
-        """A path or an array of samples gives a transcript. A list of them gives a list, and is decoded in batches.
+        """A file, or an array of samples, gives a transcript. A list of them gives a list, and is decoded in batches.
 
-        `sample_rate` is that of the arrays. Audio that cannot be used raises a `RecipeError` that names it.
+        A file is a path, its bytes, or opened. `sample_rate` is that of the arrays.
+        Audio that cannot be used raises a `RecipeError` that names it.
         """
-        if isinstance(audio, str | bytes) or hasattr(audio, "shape") or not isinstance(audio, Iterable):
+        if isinstance(audio, str) or is_file_content(audio) or hasattr(audio, "shape") or not np.iterable(audio):
             return self.transcribe([cast(Audio, audio)], sample_rate)[0]
         transcripts = []
         for result in self._transcriber.transcribe(audio, sample_rate):
@@ -96,6 +99,13 @@ class Recognizer:
                 raise result
             transcripts.append(result)
         return transcripts
+
+    def stream(self, *, pause: float = StreamOptions.pause, keep_words: bool = True) -> Stream:
+        """For audio that comes in pieces. The model must be causal.
+
+        Without `keep_words`, a transcript so far leaves out the utterances that an earlier one had as `ended`.
+        """
+        return self._transcriber.stream(StreamOptions(pause), keep_words)
 
 
 def _usable(device: str | torch.device) -> torch.device:
@@ -125,6 +135,7 @@ class _Recording:
     tokens: JoinedPath
     seconds: float = 0.0
     loudness: list[Samples] = field(default_factory=list)
+    streamed: Transcript | None = None  # in place of those two
     error: RecipeError | None = None
 
 
@@ -132,6 +143,9 @@ class Transcriber:
     def __init__(self, decoder: Decoder, method: str | None) -> None:
         methods = decoder.methods([method] if method else [])
         self._decoder, self._method = decoder, next(filter(GUIDED_METHODS.__contains__, methods), methods[0])
+
+    def stream(self, options: StreamOptions, keep_words: bool = True) -> Stream:
+        return Stream(self._decoder, self._method, options, keep_words)
 
     def transcribe(
         self, audio: Iterable[Audio], sample_rate: float = SAMPLE_RATE
@@ -156,10 +170,20 @@ class Transcriber:
     def _read(self, recording: _Recording, audio: Audio, sample_rate: float) -> Iterator[Tensor]:
         try:
             with open_waveform(audio, sample_rate) as waveform:
-                recording.seconds = waveform.seconds
-                yield from read_chunks(self._decoder.model, waveform, recording.loudness) if waveform.samples else ()
+                recording.seconds, model = waveform.seconds, self._decoder.model
+                if self._decoder.streaming and num_frames(waveform.seconds) > model.chunking.frames:
+                    recording.streamed = self._as_a_stream(waveform)
+                elif waveform.samples:
+                    yield from read_chunks(model, waveform, recording.loudness)
         except Unusable as error:
             recording.error = RecipeError(f"{recording.name} {error.detail}")
+
+    def _as_a_stream(self, waveform: Waveform) -> Transcript:
+        """A causal model needs no overlapping chunks, which would give other words than its stream."""
+        stream, pieces, seconds = self.stream(StreamOptions()), waveform.pieces(), math.ceil(waveform.seconds)
+        for piece in progress(pieces, "Seconds", seconds) if seconds > _SECONDS_WORTH_A_BAR else pieces:
+            stream.accept(piece)
+        return Transcript((whole := stream.finish()).text, whole.words)
 
     @torch.inference_mode()
     def _decode(self, waiting: Sequence[tuple[_Recording, Tensor]]) -> None:
@@ -181,16 +205,7 @@ class Transcriber:
                 recording.tokens.add(found[row].path)
 
     def _finish(self, recording: _Recording) -> Transcript | RecipeError:
-        if recording.error:
-            return recording.error
-        path = recording.tokens.path
-        spellings = spell_words(self._decoder.tokenizer.surfaces(path.tokens))
-        if not spellings:
-            return Transcript("", [])
-        emitted = [(path.frames[each.tokens[0]], path.frames[each.tokens[-1]]) for each in spellings]
-        spans, words = word_times(emitted, np.concatenate(recording.loudness), self._decoder.model.subsampling), []
-        for spelling, times in zip(spellings, spans, strict=True):
-            start, end = (round(min(time, recording.seconds), 3) for time in times)
-            confidence = math.exp(sum(path.log_probs[token] for token in spelling.tokens))
-            words.append(Word(spelling.text.strip(), start, end, round(confidence, 4)))
-        return Transcript("".join(each.text for each in spellings).strip(), words)
+        if result := recording.error or recording.streamed:
+            return result
+        loudness = np.concatenate([np.zeros(0, np.float32), *recording.loudness])
+        return transcript_of(self._decoder.model, recording.tokens.path, loudness, 0.0, recording.seconds)

@@ -1,5 +1,6 @@
 """`recipe-guard transcribe`: which files to read, and each one's transcript as text, JSON, SRT or CTM."""
 
+import itertools
 import logging
 import re
 import unicodedata
@@ -59,7 +60,7 @@ class TranscriptionJob:
         if self._format == "srt":
             yield from srt_lines(transcript)
         elif self._format == "ctm":  # in which a line that starts with ;; is a comment
-            yield from _ctm_lines(re.sub("^;", "_", _escaped(self._ids[str(file)])), transcript)
+            yield from ctm_lines(re.sub("^;", "_", _escaped(self._ids[str(file)])), transcript)
         elif self._format == "json":
             yield orjson.dumps({"file": name, "text": transcript.text, "words": transcript.words}).decode()
         else:
@@ -88,14 +89,14 @@ def _escaped(name: str) -> str:
     return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], name)
 
 
-def _ctm_lines(recording_id: str, transcript: Transcript) -> Iterator[str]:
+def ctm_lines(recording_id: str, transcript: Transcript) -> Iterator[str]:
     for word in transcript.words:
         spelled = "_".join(word.word.split())
         yield f"{recording_id} 1 {word.start:.3f} {word.end - word.start:.3f} {spelled} {word.confidence:.4f}"
 
 
-def srt_lines(transcript: Transcript) -> Iterator[str]:
-    for number, cue in enumerate(_cues(transcript), start=1):
+def srt_lines(transcript: Transcript, numbers: Iterator[int] | None = None) -> Iterator[str]:
+    for cue, number in zip(_cues(transcript), numbers or itertools.count(1), strict=False):
         yield from (str(number), f"{_timestamp(cue.start)} --> {_timestamp(cue.end)}", cue.text, "")
 
 

@@ -1,5 +1,6 @@
 """What is heard in a recording: from tokens to words, and from their frames to their times."""
 
+import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import numpy as np
 from recipe_guard.common.features import FRAME_SECONDS
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.text.scripts import split_units
+from recipe_guard.decode.token_path import TokenPath
+from recipe_guard.decode.trained_model import TrainedModel
 
 _REACH_FRAMES = 60  # how far a word may go on beyond its tokens
 _QUIET_SHARE = 0.2  # of the way from the least to the greatest loudness within reach
@@ -24,7 +27,7 @@ class Word:
     confidence: float  # from 0 to 1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Transcript:
     text: str
     words: list[Word]
@@ -36,6 +39,18 @@ class Spelling:
 
     text: str  # with the space before it, if there is one
     tokens: range  # positions, without a token that is only that space
+
+
+def transcript_of(model: TrainedModel, path: TokenPath, loudness: Samples, start: float, end: float) -> Transcript:
+    """Of the audio between these seconds. `loudness` has each of its input frames."""
+    if not (spellings := spell_words(model.tokenizer.surfaces(path.tokens))):
+        return Transcript("", [])
+    emitted, words = [(path.frames[each.tokens[0]], path.frames[each.tokens[-1]]) for each in spellings], []
+    for spelling, times in zip(spellings, word_times(emitted, loudness, model.subsampling), strict=True):
+        first, last = (round(min(start + time, end), 3) for time in times)
+        confidence = math.exp(sum(path.log_probs[token] for token in spelling.tokens))
+        words.append(Word(spelling.text.strip(), first, last, round(confidence, 4)))
+    return Transcript("".join(each.text for each in spellings).strip(), words)
 
 
 def spell_words(surfaces: Sequence[str]) -> list[Spelling]:

@@ -1,3 +1,4 @@
+import io
 import tracemalloc
 from collections import Counter
 
@@ -48,6 +49,15 @@ def test_audio_comes_in_any_usual_form(recognizer, tmp_path):
     )
 
 
+def test_a_file_may_be_bytes_or_open(recognizer, tmp_path):
+    content = (path := wav(tmp_path / "a.flac", soxr.resample(speak("YES GO"), RATE, 44100), 44100)).read_bytes()
+    with path.open("rb") as file:
+        forms = [content, bytearray(content), io.BytesIO(content), file]
+        assert list(map(recognizer.transcribe, forms)) == [recognizer.transcribe(path)] * len(forms)
+        assert not file.closed
+    assert [each.text for each in recognizer.transcribe([content, io.BytesIO(content)])] == ["YES GO"] * 2
+
+
 def test_no_audio_has_no_words(recognizer):
     assert recognizer.transcribe([np.zeros(0), np.zeros(3)]) == [Transcript("", [])] * 2
     assert recognizer.transcribe([]) == []
@@ -61,7 +71,9 @@ def test_no_audio_has_no_words(recognizer):
         (np.full(RATE, np.nan), "Audio 1 .*must be finite"),
         (np.zeros((100, 100)), r"shape \(100, 100\)"),
         (np.zeros(RATE, np.uint8), "uint8"),
-        (b"RIFF", "type bytes"),
+        (b"RIFF", "Audio 1 has its audio in bytes, which libsndfile cannot read"),
+        (io.StringIO("RIFF"), "mode 'rb'"),
+        (7, "type int"),
     ],
 )
 def test_bad_audio_is_named(recognizer, audio, said):

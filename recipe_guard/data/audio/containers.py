@@ -72,6 +72,11 @@ class Part(NamedTuple):
     breaks_off: bool = False  # known only of an MP3 stream
 
 
+def has_header(head: bytes) -> bool:
+    """Whether these first bytes open a container or an MP3 stream."""
+    return any(signature.match(head) for signature in (*_SIGNATURES, _MP3_HEADER))
+
+
 def find_parts(path: str, offset: int = 0) -> list[Part]:
     if offset >= (size := os.path.getsize(path)):
         return [Part(path, size, size, is_whole_file=not offset)]
@@ -214,7 +219,7 @@ def open_audio(part: Part) -> Iterator[OpenAudio]:
         def view(skip: int = 0) -> _Slice:
             return _Slice(whole.fileno(), part.start + skip, part.end)
 
-        start, declared = _wav_samples(view())
+        start, declared = wav_samples(view())
         held = part.end - part.start - start
         # Without a header, libsndfile goes by these names and guesses a rate. Frames of GSM have a mark and one rate.
         is_gsm = part.path.lower().endswith(".gsm") and view().read(1) >= b"\xd0" and part.end % _GSM_FRAME_BYTES == 0
@@ -244,7 +249,7 @@ def is_cut_short(part: Part) -> bool:
     return False
 
 
-def _wav_samples(file: _Slice) -> tuple[int, int]:
+def wav_samples(file: io.RawIOBase | io.BytesIO) -> tuple[int, int]:
     """Where a WAV file's samples start and how many bytes they claim to take. Zeros for another format."""
     head = file.read(12)
     while head[:4] == b"RIFF" and head[8:] == b"WAVE" and len(chunk := file.read(8)) == 8:

@@ -11,7 +11,7 @@ from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.audio.waveform import mono_16k
 
 BLOCK_FRAMES = 3000  # a multiple of the 500 frames in which lhotse stores a matrix
-_MARGIN_FRAMES = 2  # a 25 ms window reaches less far than this beyond its own 10 ms
+MARGIN_FRAMES = 2  # a 25 ms window reaches less far than this beyond its own 10 ms
 WINDOW_SAMPLES = 400
 
 
@@ -33,8 +33,8 @@ def fbank_blocks(
     frames = max(1, (num_samples + FRAME_SAMPLES // 2) // FRAME_SAMPLES)
     for start in range(0, frames, BLOCK_FRAMES):
         stop = min(start + BLOCK_FRAMES, frames)
-        first = max(start - _MARGIN_FRAMES, 0)
-        samples = read(first * FRAME_SAMPLES, min((stop + _MARGIN_FRAMES) * FRAME_SAMPLES, num_samples))
+        first = max(start - MARGIN_FRAMES, 0)
+        samples = read(first * FRAME_SAMPLES, min((stop + MARGIN_FRAMES) * FRAME_SAMPLES, num_samples))
         if num_samples < WINDOW_SAMPLES:
             samples = np.pad(samples, (0, WINDOW_SAMPLES - num_samples))
         yield extract(samples)[start - first : stop - first]

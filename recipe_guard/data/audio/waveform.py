@@ -1,14 +1,16 @@
-"""The one reader of a waveform: a file, a command, an array or a lhotse cut as mono 16 kHz audio."""
+"""The one reader of a waveform: a file or its bytes, a command, an array or a lhotse cut as mono 16 kHz audio."""
 
+import io
 import logging
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import soundfile as sf
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Audio: TypeAlias = "str | os.PathLike[str] | np.ndarray[Any, Any] | torch.Tensor"
+Audio: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray[Any, Any] | torch.Tensor"
 
 _FULL_SCALE = 32768
 _MOST_CHANNELS = 64
@@ -49,6 +51,11 @@ class Waveform:
     def seconds(self) -> float:
         return self.samples / SAMPLE_RATE
 
+    def pieces(self) -> Iterator[Samples]:
+        """Of a second each."""
+        for first in range(0, self.samples, SAMPLE_RATE):
+            yield self.read(first, min(first + SAMPLE_RATE, self.samples))
+
     def between(self, start: float, end: float | None) -> "Waveform":
         first = round(start * SAMPLE_RATE)
         last = self.samples if end is None else min(round(end * SAMPLE_RATE), self.samples)
@@ -61,8 +68,28 @@ def open_waveform(audio: Audio, sample_rate: float) -> Iterator[Waveform]:
     if isinstance(audio, str | os.PathLike):
         with open_recording(found_audio(Path(audio)), None, AudioOptions()) as waveform:
             yield waveform
+    elif is_file_content(audio):
+        with tempfile.NamedTemporaryFile() as copy:  # the decoders take a path
+            _write_content(audio, copy)
+            try:
+                with open_waveform(copy.name, sample_rate) as waveform:
+                    yield waveform
+            except Unusable as error:
+                raise Unusable(error.code, error.detail.replace(copy.name, "bytes")) from None
     else:
         yield Waveform.of(_from_array(audio, sample_rate))
+
+
+def is_file_content(audio: object) -> bool:
+    """The bytes of an audio file, or that file opened."""
+    return isinstance(audio, bytes | bytearray | memoryview) or hasattr(audio, "read")
+
+
+def _write_content(audio: Any, copy: IO[bytes]) -> None:
+    if isinstance(audio, io.TextIOBase) or getattr(audio, "closed", False):
+        raise Unusable("audio_unreadable", "is not open for reading bytes. Open it with the mode 'rb'.")
+    shutil.copyfileobj(audio if hasattr(audio, "read") else io.BytesIO(audio), copy)
+    copy.flush()
 
 
 @contextmanager
@@ -111,8 +138,12 @@ def mono_16k(channels: Samples, rate: float) -> Samples:
     """Of (channels, frames), as lhotse loads audio."""
     if rate == SAMPLE_RATE:
         return mix_down(channels)
-    # Rounded as a corpus's resampled copies are. Above a low rate's band, that noise is all that a model has heard.
-    return np.round(soxr.resample(mix_down(channels), rate, SAMPLE_RATE) * _FULL_SCALE) / _FULL_SCALE
+    return in_16_bits(soxr.resample(mix_down(channels), rate, SAMPLE_RATE))
+
+
+def in_16_bits(resampled: Samples) -> Samples:
+    """Rounded as a corpus's resampled copies are. Above a low rate's band, that noise is all that a model has heard."""
+    return np.round(resampled * _FULL_SCALE) / _FULL_SCALE
 
 
 def _read(file: sf.SoundFile, first: int, last: int) -> Samples:
@@ -133,10 +164,18 @@ def _bad_samples(detail: str) -> Unusable:
 
 
 def _from_array(audio: Any, sample_rate: float) -> Samples:
+    if not (samples := as_floats(audio, sample_rate)).size:
+        return samples
+    channels = np.atleast_2d(samples)
+    return mono_16k(channels if len(channels) <= channels.shape[1] else channels.T, sample_rate)
+
+
+def as_floats(audio: Any, sample_rate: float) -> Samples:
+    """A user's samples, checked, between -1 and 1. They keep their channels."""
     if hasattr(audio, "detach"):  # a tensor
         audio = (audio.float() if audio.is_floating_point() else audio).detach().cpu().numpy()
     if not isinstance(audio, np.ndarray):
-        raise _bad_samples(f"is of the type {type(audio).__name__}. Pass a path, a numpy array or a tensor.")
+        raise _bad_samples(f"is of the type {type(audio).__name__}. Samples must be a numpy array or a tensor.")
     if not 0 < sample_rate < np.inf:
         raise _bad_samples(f"has the sample_rate {sample_rate}, which must be positive.")
     if audio.ndim not in (1, 2) or (audio.ndim == 2 and min(audio.shape) > _MOST_CHANNELS):
@@ -149,5 +188,4 @@ def _from_array(audio: Any, sample_rate: float) -> Samples:
     if not (peak := np.abs(samples).max()) <= LOUDEST_FLOAT:
         remedy = f"Divide them by {_FULL_SCALE}, or pass them as int16" if np.isfinite(peak) else "They must be finite"
         raise _bad_samples(f"has samples that reach {peak:g}, and audio lies between -1 and 1. {remedy}.")
-    channels = np.atleast_2d(samples)
-    return mono_16k(channels if len(channels) <= channels.shape[1] else channels.T, sample_rate)
+    return np.asarray(samples)
