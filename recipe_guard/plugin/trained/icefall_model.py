@@ -149,8 +149,7 @@ class IcefallModel(TrainedModel):
         return self.forward_encoder(features, lengths)
 
     def streaming(self, chunk_size: int | None, left_context_frames: int | None) -> StreamingEncoder | None:
-        encoder = self.module.encoder
-        if not self.params.get("causal") or type(encoder).__name__ != "Zipformer2":
+        if not self.params.get("causal") or type(encoder := self.module.encoder).__name__ != "Zipformer2":
             return None
         if not (chunk_size or left_context_frames or has_one_chunking(encoder)):
             return None
