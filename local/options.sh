@@ -21,7 +21,7 @@ print_help() {
 check_boolean() {
   if [[ $2 =~ ^(use_fp16|use_bf16|augment|accelerate|allow_pipes)= ]]; then
     [[ $3 =~ ^(true|false|auto)$ ]] || die_of_usage "$1 must be true or false, or auto, not '$3'"
-  elif [[ $2 =~ ^[a-z_0-9]+=(true|false)\  && $2 != normalize_text=* ]]; then
+  elif [[ $2 =~ ^[a-z_0-9]+=(true|false)\  ]]; then
     [[ $3 =~ ^(true|false)$ ]] || die_of_usage "$1 must be true or false, not '$3'"
   fi
 }

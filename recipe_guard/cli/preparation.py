@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -95,11 +95,18 @@ def _stage(command: Callable[..., None]) -> Callable[..., Any]:
 @click.option("--test", type=EXISTING, multiple=True, help="Likewise. May be repeated.")
 @takes(ImportOptions)
 @takes(Jobs)
+@takes(Finetuning)
 @_stage
-def import_(options: ImportOptions, jobs: Jobs, data: DataDir, tolerance: Tolerance, **sources: Any) -> None:
+def import_(
+    options: ImportOptions, jobs: Jobs, finetuning: Finetuning, data: DataDir, tolerance: Tolerance, **sources: Any
+) -> None:
     """Stage 0: measure the audio, and write lhotse manifests and the ledger."""
     from recipe_guard.data.stages.import_stage import name_splits, run_import
+    from recipe_guard.data.text.vocabulary import normalization_for
 
+    if options.normalize_case == "auto":
+        options = replace(options, normalize_case=normalization_for(finetuning))
+        click.get_current_context().params["normalize_case"] = options.normalize_case  # for the stage's record
     splits = name_splits(sources["train"], sources["dev"], sources["test"])
     run_import(data, splits, options, jobs.workers(data.root), tolerance)
 
@@ -136,12 +143,15 @@ def bpe(data: DataDir, tolerance: Tolerance, tokens: str, vocab_size: int, bpe_m
 @flag("max_cut_duration", automatic(POSITIVE, "SECONDS", "Leave out longer utterances."))
 @flag("min_tokens_per_second", automatic(NOT_NEGATIVE, "RATE", "Leave out sparser transcripts."))
 @flag("max_tokens_per_second", automatic(POSITIVE, "RATE", "Leave out denser transcripts."))
+@takes(Finetuning)
 @_stage
-def limits(data: DataDir, tolerance: Tolerance, heads: tuple[str, ...], **requested: float | None) -> None:
+def limits(
+    finetuning: Finetuning, data: DataDir, tolerance: Tolerance, heads: tuple[str, ...], **requested: float | None
+) -> None:
     """Stage 3: derive the limits for train and dev. Shows what they cost."""
     from recipe_guard.data.stages.limits_stage import run_limits
 
-    run_limits(data, heads, requested, tolerance)
+    run_limits(data, heads, finetuning.is_wav2vec2, requested, tolerance)
 
 
 @click.command()

@@ -80,6 +80,8 @@ def icefall_train(
     """Train an icefall recipe on prepared data, or resume. FLAGS, after --, go to its train.py."""
     from recipe_guard.plugin.recipe import Recipe
 
+    if finetuning.is_wav2vec2:
+        raise click.UsageError("--finetune-from names a model of wav2vec2's kind. Leave out --icefall-recipe.")
     if check_options:
         Recipe(recipe, folders).check_training_flags(flags)
         return

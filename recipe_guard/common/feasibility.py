@@ -9,11 +9,17 @@ BLANK_ID = 0
 SUBSAMPLING = 4
 LONG_SECONDS = 25.0  # an utterance beyond this would pad a batch of usual ones to several times its size
 SHORTEST_INPUT_FRAMES = 9  # the fewest for which `usual_output_frames` is 1
+WAV2VEC2_SUBSAMPLING, WAV2VEC2_SHORTEST_FRAMES = 2, 3
 
 
 def usual_output_frames(frames: int) -> int:
     """icefall's usual 4x subsampling, which this recipe's encoder has too."""
     return max(0, ((frames - 7) // 2 + 1) // 2)
+
+
+def wav2vec2_output_frames(frames: int) -> int:
+    """Its convolutions take a window of 25 ms every 20 ms."""
+    return max(0, (frames - 1) // WAV2VEC2_SUBSAMPLING)
 
 
 def length_fault(

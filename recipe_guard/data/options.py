@@ -31,11 +31,11 @@ class ImportOptions:
     allow_empty_text: bool = switch(False, "Keep train and dev utterances without words.")
     normalize_case: str | None = option(
         None,
-        click.Choice(list(_CASES)),
-        "Fold case and drop punctuation.",
+        click.Choice(["auto", *_CASES]),
+        "Fold case and drop punctuation. auto does so only for a wav2vec2 that --finetune-from names, to its case.",
         flag="--normalize-text",
-        default="false",
-        callback=lambda _, __, name: _CASES[name],
+        default="auto",
+        callback=lambda _, __, name: _CASES.get(name, name),
     )
     audio: AudioOptions = field(default_factory=AudioOptions)
 

@@ -15,12 +15,12 @@ from recipe_guard.common.console import plural
 from recipe_guard.common.history import History, read_history
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.decode.decoder import Decoder
+from recipe_guard.decode.front_end import FrontEnd
 from recipe_guard.decode.options import METHODS, SearchOptions
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.experiment.checkpoints import Average
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.guards.model_state import undisturbed
-from recipe_guard.loading.loader import load_features
 from recipe_guard.runtime import activity
 from recipe_guard.runtime.failures import in_halves
 from recipe_guard.scoring.alignment import align, choose_metric
@@ -42,16 +42,24 @@ _LIKELY_CAUSES = (
 class DevProgress:
     """It holds a bounded sample of dev in memory."""
 
-    def __init__(self, exp_dir: Path, dev_manifests: Sequence[Path], num_epochs: int, warm_step: int) -> None:
+    def __init__(
+        self,
+        exp_dir: Path,
+        dev_manifests: Sequence[Path],
+        num_epochs: int,
+        warm_step: int,
+        front_end: FrontEnd = TrainedModel.front_end,
+    ) -> None:
         self._exp_dir, self._num_epochs = exp_dir, num_epochs
         self._features: dict[str, Tensor] = {}
         self._texts: dict[str, str] = {}
         table = CutTable.read(*dev_manifests)
         for row in range(0, len(table), max(math.ceil(sum(table.seconds) / _MOST_SECONDS), 1)):
             with suppress(Exception):  # validation names a cut that does not load; each backend has its own errors
-                features = load_features(deserialize_cut(table.cut(row)))
+                features = front_end.of_cut(deserialize_cut(table.cut(row)))
                 if (text := table.texts[row]) and features.isfinite().all() and table.seconds[row] <= _MOST_SECONDS:
                     self._features[table.ids[row]], self._texts[table.ids[row]] = features, text
+        self._of_last_epoch: Percent = None
         self._metric = choose_metric(self._texts.values())
         self._overdue_at = max(_WARM_UPS_TO_WAIT * warm_step, _FEWEST_STEPS_TO_WAIT)
         self._began, self._epochs_timed, self._has_warned = time.monotonic(), 0, False
@@ -64,7 +72,7 @@ class DevProgress:
 
     def after_epoch(self, model: TrainedModel | None, epoch: int, step: int) -> Percent:
         """`model` is None if it is of a kind that only its own scripts can decode."""
-        percent = self._measure(model, epoch, step)
+        percent = self._of_last_epoch = self._measure(model, epoch, step)
         self._epochs_timed += 1
         seconds_left = (time.monotonic() - self._began) / self._epochs_timed * (self._num_epochs - epoch)
         dev = f"dev {self._shown(percent)}; " if percent else ""
@@ -78,7 +86,8 @@ class DevProgress:
         tried: dict[int, dict[str, float]] = {}
 
         def errors(average: Average) -> dict[str, float]:
-            return tried.setdefault(average.count, self._errors_of(model_with(average)))
+            known = self._of_last_epoch if len(average.paths) == 1 else None
+            return tried.setdefault(average.count, known or self._errors_of(model_with(average)))
 
         if self._texts and (best := Experiment(self._exp_dir).choose_average(errors)):
             log.info(f"Dev chooses --epoch {best.epoch} --avg {best.count}, with {self._shown(tried[best.count])}.")

@@ -12,22 +12,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS, SAMPLE_RATE, SILENCE
-from recipe_guard.data.audio.fbank import WINDOW_SAMPLES, fbank_blocks
+from recipe_guard.data.audio.fbank import BLOCK_FRAMES, WINDOW_SAMPLES, fbank_blocks
 from recipe_guard.data.audio.samples import Samples
-from recipe_guard.loading.loader import load_features
+from recipe_guard.loading.loader import as_rows, features_from_shard, load_features, load_samples
 
 _CONFIG = FbankConfig()
 _FFT_SAMPLES = 512
+_LEAST_ENERGY = 1e-10
 
 
 class FrontEnd:
-    """It gives a row of features for each 10 ms: here fbank. For a model of waveforms, a row is those 160 samples."""
+    """It gives a row of features for each 10 ms: here fbank."""
 
-    padding = SILENCE
+    width, padding = NUM_MEL_BINS, SILENCE
 
     def of_cut(self, cut: Any) -> Tensor:
         """Of a prepared lhotse cut."""
         return load_features(cut)
+
+    def of_shard(self, cut: Any) -> Tensor:
+        """Of a cut that a shard has given its data."""
+        return features_from_shard(cut)
 
     def of_audio(self, read: Callable[[int, int], Samples], num_samples: int) -> Iterator[Samples]:
         """In blocks of rows, so that memory is bounded. `read(first, last)` gives mono samples at 16 kHz."""
@@ -36,6 +41,26 @@ class FrontEnd:
     def loudness(self, features: Samples) -> Samples:
         """Of each row, on a logarithmic scale."""
         return np.asarray(features.mean(1))
+
+
+class WaveformFrontEnd(FrontEnd):
+    """A row is the samples of its 10 ms."""
+
+    width, padding = FRAME_SAMPLES, 0.0
+
+    def of_cut(self, cut: Any) -> Tensor:
+        return load_samples(cut)
+
+    of_shard = of_cut
+
+    def of_audio(self, read: Callable[[int, int], Samples], num_samples: int) -> Iterator[Samples]:
+        frames = max(1, (num_samples + FRAME_SAMPLES // 2) // FRAME_SAMPLES)
+        for start in range(0, frames, BLOCK_FRAMES):
+            stop = min(start + BLOCK_FRAMES, frames)
+            yield as_rows(read(start * FRAME_SAMPLES, min(stop * FRAME_SAMPLES, num_samples)), stop - start)
+
+    def loudness(self, features: Samples) -> Samples:
+        return np.asarray(np.log(features.var(1) + _LEAST_ENERGY))
 
 
 @cache

@@ -18,6 +18,7 @@ from recipe_guard.models.asr_model import AsrModel, ModelSettings
 from recipe_guard.models.causal import CausalConformer, StreamingConformer
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.models.transducer import TransducerHead
+from recipe_guard.models.wav2vec2 import Wav2Vec2Ctc
 
 
 @dataclass
@@ -70,7 +71,7 @@ class TrainedConformer(TrainedModel):
         return StreamingConformer(encoder, chunk_size, left_context_frames)
 
 
-def checkpoint_of(model: AsrModel, tokenizer: Tokenizer) -> Checkpoint:
+def checkpoint_of(model: AsrModel | Wav2Vec2Ctc, tokenizer: Tokenizer) -> Checkpoint:
     return {
         "model": model.state_dict(),
         "format_version": FORMAT_VERSION,

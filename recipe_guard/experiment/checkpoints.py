@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Checkpoint = dict[str, Any]
 
 PORTABLE_FILE = "weights.safetensors"  # of an export
+START = "start.pt"  # in a run that leaves weights frozen: all that it began with. Its checkpoints hold only the rest
 
 
 def load(path: Path, device: str = "cpu") -> Checkpoint:
@@ -57,8 +58,22 @@ def peek(path: Path) -> Checkpoint:
     return load(path, "meta")
 
 
+def with_frozen_weights(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    """The checkpoint from `path`, with the weights that it leaves to `START`."""
+    if "start_fingerprint" not in checkpoint:
+        return checkpoint
+    if not (start := path.with_name(START)).exists() or fingerprint(start) != checkpoint["start_fingerprint"]:
+        raise RecipeError(f"{path} holds only the weights that were trained. Put its run's own {START} beside it.")
+    return checkpoint | {"model": load(start)["model"] | checkpoint["model"]}
+
+
+def is_wav2vec2(checkpoint: Checkpoint) -> bool:
+    """Of that kind, and fine-tuned by our trainer. It takes a `run.json` too."""
+    return "transformers" in checkpoint.get("model_settings", ())
+
+
 def is_ours(checkpoint: Checkpoint) -> bool:
-    """Whether it holds the recipe's own Conformer, and not an icefall recipe's model."""
+    """Whether our own trainer wrote it, and not an icefall recipe."""
     return "model_settings" in checkpoint
 
 
@@ -66,7 +81,8 @@ def require_kind(checkpoint: Checkpoint, path: Path, ours: bool) -> None:
     if ours and not is_ours(checkpoint):
         raise UsageError(f"{path} is not recipe_guard's own Conformer. If it is icefall's, name its --icefall-recipe.")
     if is_ours(checkpoint) and not ours:
-        raise UsageError(f"{path} is recipe_guard's own Conformer. Leave out --icefall-recipe, or name another folder.")
+        kind = "of wav2vec2's kind" if is_wav2vec2(checkpoint) else "recipe_guard's own Conformer"
+        raise UsageError(f"{path} is {kind}. Leave out --icefall-recipe, or name another folder.")
 
 
 def fingerprint(path: Path) -> str:
@@ -111,7 +127,7 @@ class Average:
             name.removeprefix("module."): (total[name] / count).to(each.dtype) if each.is_floating_point() else each
             for name, each in last[part].items()
         }
-        return last | {"model": mean}
+        return with_frozen_weights(last | {"model": mean}, self.paths[-1])
 
     def fingerprint(self) -> str:
         return digest(*map(fingerprint, self.paths))

@@ -13,10 +13,10 @@ from recipe_guard.common.console import some
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.files import Json
 from recipe_guard.common.options import option, switch
+from recipe_guard.experiment import checkpoints, published
 from recipe_guard.experiment.checkpoints import PORTABLE_FILE, Average
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.provenance import recorded
-from recipe_guard.experiment.published import ModelName
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -35,7 +35,7 @@ class Finetuning:
 
     finetune_from: Path | None = option(
         None,
-        ModelName(),
+        published.ModelName(),
         "Start from the weights of an experiment, an export, a checkpoint or a published model.",
         harmless=True,
         metavar="EXP|EXPORT|CHECKPOINT|FOLDER|HUB_ID",
@@ -45,9 +45,21 @@ class Finetuning:
     def __post_init__(self) -> None:
         if self.new_tokenizer and not self.finetune_from:
             raise click.UsageError("--new-tokenizer true needs --finetune-from.")
+        if self.published_folder:
+            published.require_wav2vec2(self.published_folder)
 
     def __bool__(self) -> bool:
         return self.finetune_from is not None
+
+    @property
+    def published_folder(self) -> Path | None:
+        """The base, if it is a model as transformers saves one."""
+        return self.finetune_from if self.finetune_from and published.model_type(self.finetune_from) else None
+
+    @property
+    def is_wav2vec2(self) -> bool:
+        """Whether the base is of that kind, as published or as fine-tuned here."""
+        return bool(self and (self.published_folder or checkpoints.is_wav2vec2(checkpoints.peek(self.checkpoint))))
 
     @property
     def checkpoint(self) -> Path:
@@ -81,7 +93,10 @@ class Finetuning:
         if not self.finetune_from:
             return None
         path = recorded(os.path.relpath(self.finetune_from, exp_dir))
-        return {"from": path, "weights": self.average().fingerprint(), "new_tokenizer": self.new_tokenizer}
+        folder, name = self.published_folder, published.hub_id(self.finetune_from)
+        weights = Average(0, 1, published.weight_files(folder)) if folder else self.average()
+        record = {"from": path, "weights": weights.fingerprint(), "new_tokenizer": self.new_tokenizer}
+        return record | ({"hub_id": name} if name else {})
 
 
 def load_initial_weights(model: "nn.Module", weights: Mapping[str, "Tensor"], source: Path, only_encoder: bool) -> None:

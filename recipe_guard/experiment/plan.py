@@ -38,6 +38,9 @@ _ALIGNED_PERCENT = 50.0  # of errors on dev
 _MOST_UNMASKED_STEPS = 1500  # a hard corpus may never get there
 _FEWEST_FINETUNING_STEPS_WITH_MASKING = 2000  # a shorter run ends before the model has recovered from the masks
 
+_LAYERS_THAT_A_CPU_TRAINS, _HOURS_THAT_A_CPU_HEARS = 6, 0.6  # of a wav2vec2. A longer corpus is heard once
+_FEWEST_STEPS_FOR_WAV2VEC2_TO_MASK = 1000
+
 
 @dataclass(frozen=True)
 class TrainingPlan:
@@ -104,6 +107,42 @@ class TrainingPlan:
 
 
 @dataclass(frozen=True)
+class Wav2Vec2Plan(TrainingPlan):
+    """For a model that knows speech already, and costs a hundred times our Conformer for each second of it."""
+
+    keeps_head: bool = True
+    num_epochs: int | None = None  # as asked for. Its rate falls to nothing, so its schedule must go by them
+
+    def frozen_layers(self, layers: int) -> int:
+        if self.device_type == "cpu":
+            return max(layers - _LAYERS_THAT_A_CPU_TRAINS, 0)
+        return layers // 2 if self.hours < 1 and self.keeps_head else 0
+
+    @property
+    def epochs(self) -> int:
+        if self.num_epochs:
+            return self.num_epochs
+        if self.device_type == "cpu":
+            return min(max(int(_HOURS_THAT_A_CPU_HEARS / self.hours), 1), 20)
+        return round(min(max((15 if self.keeps_head else 30) / self.hours**0.3, 3), 50))
+
+    @property
+    def batch_seconds(self) -> float:
+        steps, most = (300, 16.0) if self.device_type == "cpu" else (1500, 200.0)
+        return min(max(self.seconds * self.epochs / (steps * self.world_size), _SMALLEST_BATCH_SECONDS), most)
+
+    def schedule(self, steps_per_epoch: int, size: str | None = None) -> "Schedule":
+        steps = steps_per_epoch * self.epochs
+        return Schedule(
+            base_lr=1e-4 if self.keeps_head else 3e-4,
+            warm_step=math.ceil(steps / 10),
+            lr_epochs=self.epochs,
+            unmasked_steps=0 if steps >= _FEWEST_STEPS_FOR_WAV2VEC2_TO_MASK else _FEWEST_STEPS_FOR_WAV2VEC2_TO_MASK,
+            last_epoch=self.epochs,
+        )
+
+
+@dataclass(frozen=True)
 class Schedule:
     """A linear warm-up, then a decay."""
 
@@ -112,6 +151,7 @@ class Schedule:
     lr_epochs: float  # the rate stays near its peak for this long, then falls as 1 / epoch
     unmasked_steps: int = _FEWEST_UNMASKED_STEPS
     most_unmasked_steps: int = 0  # while SpecAugment waits for dev
+    last_epoch: int | None = None  # if given, the rate falls in a straight line, to nothing at this epoch's end
 
     @property
     def first_masked_step(self) -> int:
@@ -122,6 +162,8 @@ class Schedule:
         return min(1.0, step / self.warm_step) if self.warm_step else 1.0
 
     def learning_rate(self, step: int, epochs_done: float) -> float:
+        if self.last_epoch:
+            return self.base_lr * self.warmth(step) * (1 - epochs_done / self.last_epoch)
         return self.base_lr * self.warmth(step) / math.hypot(1.0, epochs_done / self.lr_epochs)
 
 

@@ -47,7 +47,7 @@ class Provenance:
         elif now.audio and self.audio not in (0, now.audio):
             found.append("on other audio or features than the data now has")
         if self.base and self.base.get("is_named", True) and not now.base:
-            found.append(f"from {self.base['from']}, and now there is no --finetune-from")
+            found.append(f"from {self.base.get('hub_id', self.base['from'])}, and now there is no --finetune-from")
         found += [f"with another {flag_of(name)}" for name, each in self.files.items() if now.files.get(name) != each]
         return found + self.other_options(now.options)
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import logging
+import math
 import re
 import shlex
 import sys
@@ -14,7 +15,9 @@ from typing import Any
 import click
 
 from recipe_guard.common.errors import UsageError, first_line
-from recipe_guard.common.files import read_json
+from recipe_guard.common.feasibility import WAV2VEC2_SUBSAMPLING
+from recipe_guard.common.features import FRAME_SAMPLES, SAMPLE_RATE
+from recipe_guard.common.files import Json, read_json
 from recipe_guard.experiment import icefall_repository
 from recipe_guard.experiment.folder import EXPORT_RECORD
 
@@ -29,6 +32,11 @@ _SETTINGS = re.compile(r"[^/]+\.json|merges\.txt")
 _OF_AN_EXPORT = re.compile(r"\w+\.(onnx|weights|safetensors|json|model|vocab)")
 _AUDIO_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 
+# As transformers calls them. XLS-R and MMS are of the type wav2vec2.
+_WAV2VEC2_KIN = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
+_SPECIAL_TOKEN = re.compile(r"<.+>|\[.+\]")
+_BLANK, _SPACE = "<blk>", "\u2581"  # as our tokenizers write them
+
 
 class ModelName(click.ParamType):  # type: ignore[type-arg]  # generic only in recent click
     """For an option that takes a path or a Hugging Face id. The command gets a path that exists."""
@@ -42,11 +50,16 @@ class ModelName(click.ParamType):  # type: ignore[type-arg]  # generic only in r
             self.fail(str(error), param, ctx)
 
 
+def is_hub_id(name: str | Path) -> bool:
+    """Not if a folder here has the name of its owner: exp/typo is no business of the hub's."""
+    return bool(_HUB_ID.fullmatch(str(name))) and not Path(name).parent.is_dir()
+
+
 def locate(name: str | Path) -> Path:
     """A path is itself. An id is downloaded once, and found in Hugging Face's cache from then on."""
     if (path := Path(name)).exists():
         return path
-    if not _HUB_ID.fullmatch(str(name)) or path.parent.is_dir():  # exp/typo is no business of the hub's
+    if not is_hub_id(name):
         raise UsageError(f"{name} does not exist.")
     hub = _imported("huggingface_hub", f"{name} does not exist. As a Hugging Face id, it")
     with suppress(OSError, ValueError):
@@ -73,14 +86,70 @@ def hub_id(folder: Path) -> str | None:
     return "/".join(found.groups()) if (found := _IN_THE_CACHE.search(folder.as_posix())) else None
 
 
+def name_of(folder: Path) -> str:
+    """For a message."""
+    return hub_id(folder) or str(folder)
+
+
+def config_of(folder: Path, name: str = _CONFIG) -> Json:
+    """Empty if the folder has no such file."""
+    return read_json(folder / name) if (folder / name).is_file() else {}
+
+
 def model_type(folder: Path) -> str | None:
     """As transformers calls the model in the folder, such as `wav2vec2` or `whisper`. None if it holds none."""
-    return read_json(folder / _CONFIG).get("model_type") if (folder / _CONFIG).is_file() else None
+    return config_of(folder).get("model_type")
 
 
 def weight_files(folder: Path) -> list[Path]:
     """Of a model of transformers'."""
     return [folder / name for name in _weights_among([path.name for path in folder.iterdir()])]
+
+
+def require_wav2vec2(folder: Path) -> None:
+    """Of a folder that has a `model_type`."""
+    name, config, usual_hop = name_of(folder), config_of(folder), WAV2VEC2_SUBSAMPLING * FRAME_SAMPLES
+    if (kind := config["model_type"]) not in _WAV2VEC2_KIN:
+        remedy = " Whisper can teach one, with `recipe-guard label`." if kind == "whisper" else ""
+        raise UsageError(f"{name} is of the type {kind}. Name a CTC model: {', '.join(_WAV2VEC2_KIN)}.{remedy}")
+    rate = config_of(folder, _AUDIO_SETTINGS[0]).get("sampling_rate", SAMPLE_RATE)
+    if (
+        rate != SAMPLE_RATE
+        or config.get("add_adapter")
+        or math.prod(config.get("conv_stride", [usual_hop])) != usual_hop
+    ):
+        raise UsageError(f"{name} does not make 50 frames a second of 16 kHz audio, as others of its type do.")
+    if not weight_files(folder):
+        raise UsageError(f"{name} has neither model.safetensors nor pytorch_model.bin.")
+    require_extra("transformers", name)
+
+
+def alphabet_of(folder: Path) -> dict[str, int]:
+    """The row of the CTC head for each character, the space and the blank, spelled as our tokenizers' pieces.
+
+    Empty if the model has no head, or one that writes something else, such as phonemes.
+    """
+    config, rows, settings = (config_of(folder, name) for name in (_CONFIG, "vocab.json", "tokenizer_config.json"))
+    if any(isinstance(each, dict) for each in rows.values()):  # MMS has an alphabet for each language
+        rows = rows.get(settings.get("target_lang", ""), {})
+    characters = {token: row for token, row in rows.items() if not _SPECIAL_TOKEN.fullmatch(token)}
+    has_head = any(name.endswith("ForCTC") for name in config.get("architectures") or ())
+    if not has_head or {len(token) for token in characters} != {1}:
+        return {}
+    if max(characters.values()) >= config.get("vocab_size", math.inf):
+        raise UsageError(f"{folder / 'vocab.json'} has more tokens than the model's {config['vocab_size']} outputs.")
+
+    def token(role: str, usual: str) -> str:
+        named = settings.get(role) or usual
+        return str(named["content"] if isinstance(named, dict) else named)
+
+    spaces = (token("word_delimiter_token", "|"), " ")
+    blank = rows.get(token("pad_token", "<pad>"), config.get("pad_token_id", 0))
+    return {_SPACE if each in spaces else each: row for each, row in characters.items()} | {_BLANK: blank}
+
+
+def characters_of(alphabet: Collection[str]) -> list[str]:
+    return [piece for piece in alphabet if piece not in (_BLANK, _SPACE)]
 
 
 def import_transformers(what: str) -> Any:

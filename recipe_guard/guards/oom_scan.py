@@ -58,7 +58,8 @@ class OomScan:
         if any(all(map(operator.le, demand, known)) for known in self._known_to_fit):
             return True
         if not self._optimizer.state:  # it allocates at its first step
-            spare_bytes += _OPTIMIZER_COPIES * sum(p.numel() * p.element_size() for p in self._passes.parameters)
+            learning = (p for p in self._passes.parameters if p.requires_grad)
+            spare_bytes += _OPTIMIZER_COPIES * sum(p.numel() * p.element_size() for p in learning)
         with undisturbed(self._step.model, training=True):
             self._passes.begin_step()
             try:

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lhotse.cut.set import deserialize_cut
 from lhotse.dataset import SpecAugment
@@ -14,11 +15,13 @@ from torch.utils.data import DataLoader
 
 from recipe_guard.common import batch as batches
 from recipe_guard.common.batch import Batch
-from recipe_guard.common.features import FRAME_SECONDS, NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.common.features import FRAME_SAMPLES, FRAME_SECONDS, NUM_MEL_BINS, SAMPLE_RATE, num_frames
 from recipe_guard.data.audio.fbank import fbank_of_audio
+from recipe_guard.data.audio.samples import Samples
+from recipe_guard.data.audio.waveform import mono_16k, open_cut
 from recipe_guard.data.commands import check_manifest
 from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.foreign_cuts import Origin
+from recipe_guard.data.foreign_cuts import Origin, files_behind
 from recipe_guard.data.shar import read_entry
 from recipe_guard.guards.batch_checks import GuardedDataset
 from recipe_guard.loading.augmentation.augmenter import Augmenter
@@ -57,6 +60,23 @@ def features_from_shard(cut: Any) -> torch.Tensor:
         return _stored_features(cut)
     check_manifest(cut.recording, allow_pipes=False)
     return torch.from_numpy(fbank_of_audio(cut.load_audio(), cut.sampling_rate))
+
+
+def load_samples(cut: Any) -> torch.Tensor:
+    """For a model of waveforms, in place of `load_features` and of `features_from_shard`."""
+    frames = num_frames(cut.duration)
+    if cut.has_recording and isinstance(cut.recording.sources[0].source, bytes):  # a shard gave it its data
+        check_manifest(cut.recording, allow_pipes=False)
+        return torch.from_numpy(as_rows(mono_16k(cut.load_audio(), cut.sampling_rate), frames))
+    stored = cut.to_dict()
+    with doing(READING, [cut.id], next(iter(files_behind(stored)), None)), open_cut(stored) as waveform:
+        return torch.from_numpy(as_rows(waveform.read(0, waveform.samples), frames))
+
+
+def as_rows(samples: Samples, frames: int) -> Samples:
+    """One for each 10 ms, as features have, so that lengths and limits mean the same for every model."""
+    wanted = max(frames, 1) * FRAME_SAMPLES
+    return np.pad(samples[:wanted], (0, max(wanted - len(samples), 0))).reshape(-1, FRAME_SAMPLES)
 
 
 def _stored_features(cut: Any) -> torch.Tensor:
@@ -142,6 +162,7 @@ def load_batches(
     num_workers: int,
     guarded: bool,
     pin_memory: bool = False,
+    features_of: Callable[[Any], torch.Tensor] = load_features,
 ) -> Iterable[Batch | None]:
     """A batch for each list of rows in `plan`, and None for an empty list."""
 
@@ -152,7 +173,7 @@ def load_batches(
         if not (rows := plan[number]):
             return None
         cuts = [NamedCut(table.ids[r], table.seconds[r], table.source(r), partial(build, r)) for r in rows]
-        return load_batch(cuts, augmentation and augmentation.seeded_for(number, rows), guarded)
+        return load_batch(cuts, augmentation and augmentation.seeded_for(number, rows), guarded, features_of)
 
     numbers: Any = range(len(plan))  # without a batch size, `collate_fn` gets one of them at a time
     return DataLoader(numbers, batch_size=None, collate_fn=load, **worker_options(num_workers, pin_memory))

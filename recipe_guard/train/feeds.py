@@ -18,6 +18,7 @@ from recipe_guard.data.cut_table import CutTable, audio_hash_of, source_of, text
 from recipe_guard.data.foreign_cuts import build_cut, is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.shar import Damage, Index, Survey
+from recipe_guard.decode.front_end import FrontEnd
 from recipe_guard.guards.cut_filter import CutFilter
 from recipe_guard.loading.buckets import Buckets
 from recipe_guard.loading.loader import (
@@ -51,6 +52,7 @@ class Loading:
     guarded: bool
     seed: int
     pin_memory: bool
+    front_end: FrontEnd
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,8 @@ class ManifestFeed:
         """This rank's share. Where the batches do not go round, it gets None rather than a duplicate."""
         loading, ranks = self._loading, self._loading.ranks
         own = [*plan, *[[]] * (-len(plan) % ranks.world_size)][ranks.rank :: ranks.world_size]
-        return load_batches(self._table, own, augmentation, loading.workers, loading.guarded, loading.pin_memory)
+        how = loading.workers, loading.guarded, loading.pin_memory, loading.front_end.of_cut
+        return load_batches(self._table, own, augmentation, *how)
 
 
 class SharFeed:
@@ -202,7 +205,7 @@ class SharFeed:
     def _collate(self, cuts: list[Any], number: int) -> Batch:
         named = [_named(cut) for cut in cuts]
         augment = self._augmentation and self._augmentation.seeded_for(number, [cut.id for cut in named])
-        return load_batch(named, augment, self._loading.guarded, features_from_shard)
+        return load_batch(named, augment, self._loading.guarded, self._loading.front_end.of_shard)
 
 
 Feed = ManifestFeed | SharFeed

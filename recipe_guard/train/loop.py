@@ -11,7 +11,7 @@ from recipe_guard.common.errors import ModelFailed, TrainingStopped
 from recipe_guard.common.history import History
 from recipe_guard.data.layout import DataDir
 from recipe_guard.decode.dev_progress import DevProgress
-from recipe_guard.decode.trained_conformer import TrainedConformer
+from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.experiment.checkpoints import Average
 from recipe_guard.guards.monitor import Monitor
 from recipe_guard.loading.buckets import Buckets
@@ -58,7 +58,8 @@ class Loop:
         self._progress: DevProgress | None = None
         if run.ranks.rank == 0:
             dev = [DataDir(run.options.data_dir).cuts("dev")] if run.dev else []
-            self._progress = DevProgress(run.options.exp_dir, dev, run.num_epochs, run.schedule.warm_step)
+            front_end = run.trainee.trained.front_end
+            self._progress = DevProgress(run.options.exp_dir, dev, run.num_epochs, run.schedule.warm_step, front_end)
 
     def train(self) -> None:
         run = self._run
@@ -88,8 +89,8 @@ class Loop:
             if self._options.guards:
                 log.info(run.guard.summary())
 
-    def _averaged(self, average: Average) -> TrainedConformer:
-        model = TrainedConformer.averaged(average)
+    def _averaged(self, average: Average) -> TrainedModel:
+        model = self._run.trainee.trained.averaged(average)
         model.module.to(self._run.device)
         return model
 
@@ -140,6 +141,7 @@ class Loop:
         for group in run.optimizer.param_groups:
             group["lr"] = learning_rate
         run.objective.warmth = run.schedule.warmth(step)
+        run.trainee.set_masking(self._options.enable_spec_aug and step > run.schedule.first_masked_step)
         seed_everything(self._options.seed, step, run.ranks.rank)  # so a resumed run drops out alike
         self._monitor.add(run.stepper.step(batch))
         return learning_rate * run.rollback.rate_share

@@ -25,6 +25,9 @@ class TrainOptions(StepOptions, RunOptions, Folders):
     warm_step: int | None = automatic(click.IntRange(0), "N", "Steps of warm-up.")
     lr_epochs: float | None = automatic(POSITIVE, "N", "Epochs after which the learning rate falls as 1/epoch.")
     dropout: float = option(0.1, Number(0, 1, max_open=True), "In the encoder.")
+    frozen_layers: int | None = automatic(
+        click.IntRange(0), "N", "The lower layers of a wav2vec2 that stay as they are. auto goes by hours and device."
+    )
     augmenting: AugmentOptions = field(default_factory=AugmentOptions)
     enable_spec_aug: bool = switch(True, "Apply SpecAugment.")
     num_workers: int | None = automatic(
@@ -34,3 +37,14 @@ class TrainOptions(StepOptions, RunOptions, Folders):
     valid_interval: int = option(3000, COUNT, "Steps between validations within an epoch.", harmless=True)
     tensorboard: bool = switch(True, "Write curves to EXP/tensorboard.", harmless=True)
     guards: bool = switch(True, "Check each step. The limits apply either way.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.finetuning.is_wav2vec2:
+            self.require_fit_for_wav2vec2()
+
+    def require_fit_for_wav2vec2(self) -> None:
+        asked = {"--size": self.size, "--lr-epochs": self.lr_epochs, "--causal true": self.causal}
+        asked["--model transducer"] = "ctc" not in self.heads
+        if flag := next(filter(asked.get, asked), None):
+            raise click.UsageError(f"{flag} is for the recipe's Conformer, and not for a model of wav2vec2's kind.")

@@ -12,11 +12,11 @@ from recipe_guard.guards.batch_checks import BatchChecks
 from recipe_guard.guards.event_log import load_batch
 from recipe_guard.guards.forward_backward import ForwardBackward, run_and_blame
 from recipe_guard.guards.lengths import OutputFrames
-from recipe_guard.models.asr_model import AsrModel, ModelSettings
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.runtime.devices import own_device
 from recipe_guard.runtime.random_streams import seed_everything
 from recipe_guard.train.objective import Objective
+from recipe_guard.train.trainee import kind_of
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,12 @@ def replay_batch(path: Path, exp_dir: Path, backend: str) -> list[str]:
     batch, experiment = load_batch(path), Experiment(exp_dir)
     if not (run := experiment.read("run.json")):
         raise RecipeError(f"{exp_dir} holds no run of this recipe to take a model from. Name one with --exp-dir.")
-    settings, precision = ModelSettings.from_json(run["model_settings"]), run["precision"]
-    tokenizer = Tokenizer.load(experiment.bpe_model)
+    tokenizer, precision = Tokenizer.load(experiment.bpe_model), run["precision"]
     seed_everything(run["seed"])
-    model = AsrModel(settings)
-    if latest := experiment.latest():
-        checkpoint = checkpoints.load(latest)
+    model = kind_of(run).module_of(run["model_settings"])
+    settings, start = model.settings, exp_dir / checkpoints.START
+    if latest := experiment.latest() or (start if checkpoints.is_wav2vec2(run) else None):
+        checkpoint = checkpoints.with_frozen_weights(checkpoints.load(latest), latest)
         verify(latest, checkpoint, tokenizer, experiment.bpe_model, "Restore the run's own bpe.model.")
         checkpoints.load_weights(model, checkpoint["model"], latest)
     log.info(f"Replaying in {precision} on {latest or 'the initial weights'}.")

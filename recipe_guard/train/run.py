@@ -12,21 +12,22 @@ from torch import nn
 
 from recipe_guard.common.batch import Batch
 from recipe_guard.common.budget import Amount
-from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.feasibility import SUBSAMPLING
-from recipe_guard.common.features import FRAME_SECONDS, NUM_MEL_BINS, num_frames
+from recipe_guard.common.features import FRAME_SECONDS, num_frames
 from recipe_guard.common.files import digest, file_digest, write_json
 from recipe_guard.common.history import History
 from recipe_guard.common.limits import Limits
+from recipe_guard.common.options import flag_of
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import lasting_rejections
 from recipe_guard.data.text.vocabulary import record_normalization
 from recipe_guard.data.text.word_counts import warn_if_too_small
-from recipe_guard.decode.trained_conformer import TrainedConformer, checkpoint_of, verify
+from recipe_guard.decode.trained_conformer import verify
+from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.experiment import checkpoints, older_folders
 from recipe_guard.experiment.checkpoints import Checkpoint
-from recipe_guard.experiment.finetuning import OTHER_TOKENIZER_REMEDY, load_initial_weights
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.plan import Schedule, TrainingPlan, masks_wait_for_dev
 from recipe_guard.experiment.provenance import Provenance, counted_options
@@ -37,26 +38,22 @@ from recipe_guard.guards.oom_scan import WorstBatch
 from recipe_guard.loading.augmentation.augmenter import Augmenter, fingerprints
 from recipe_guard.loading.buckets import Buckets, worst_batches
 from recipe_guard.loading.loader import Augmentation
-from recipe_guard.models.asr_model import AsrModel, ModelSettings
-from recipe_guard.models.conformer import PRESETS
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.runtime.devices import fastest_precision, limit_memory, make_scaler
 from recipe_guard.runtime.loader_workers import workers_beside_a_gpu
-from recipe_guard.runtime.random_streams import seed_everything
 from recipe_guard.runtime.ranks import Ranks, require_same
 from recipe_guard.train.feeds import Feed, Loading, ManifestFeed, Position, SharFeed, UsedCuts
 from recipe_guard.train.objective import Objective
 from recipe_guard.train.options import TrainOptions
+from recipe_guard.train.trainee import START_AFRESH, trainee_kind
 from recipe_guard.train.unguarded import Unguarded
 
 log = logging.getLogger(__name__)
 
 _MAX_GRAD_NORM = 5.0
-_CUTS_TO_CENTER_ON = 200
 _WEIGHT_DECAY = 0.05
 _SCHEDULE_OPTIONS = ("base_lr", "warm_step", "lr_epochs")
 _OUTPUT_FRAMES_PER_SECOND = 1 / (SUBSAMPLING * FRAME_SECONDS)
-_START_AFRESH = "Use another --exp-dir, or remove this one to start afresh."
 
 
 class Run:
@@ -66,44 +63,47 @@ class Run:
         self.options, self.device, self.ranks = options, device, ranks
         data, self.experiment = DataDir(options.data_dir), Experiment(options.exp_dir)
         self.tokenizer = Tokenizer.load(data.prepared(data.bpe_model))
+        latest, resumed = self.experiment.latest(), None
+        if latest:
+            verify(latest, resumed := checkpoints.load(latest), self.tokenizer, data.bpe_model, START_AFRESH)
+        self._is_new, kind = not resumed, trainee_kind(options, resumed)
         on_gpu = device.type == "cuda"
         usual_workers = workers_beside_a_gpu() if on_gpu else 0  # on a CPU they would take the model's cores
         workers = usual_workers if options.num_workers is None else options.num_workers
         self._has_loader_workers = workers > 0
-        loading = Loading(ranks, workers, options.guards, options.seed, pin_memory=on_gpu)
+        loading = Loading(ranks, workers, options.guards, options.seed, on_gpu, kind.trained.front_end)
         self.feed: Feed = (
             SharFeed(data, loading, options.buffer_size) if options.shar else ManifestFeed.of_train(data, loading)
         )
         inputs = (data.cuts("train"), data.cuts("dev"), data.limits)
         self._manifests = [file_digest(path) for path in inputs if path.exists()]
-        self._plan = TrainingPlan(self.feed.seconds, device.type, ranks.world_size, bool(options.finetuning))
+        plan = TrainingPlan(self.feed.seconds, device.type, ranks.world_size, bool(options.finetuning))
         counted = counted_options(options) | {"world_size": ranks.world_size}  # torchrun's, if it started the ranks
         self._provenance = Provenance(options=counted, base=options.finetuning.base(options.exp_dir))
         self._provenance.data_dir = self.experiment.path_to(data.root)
         self._dev_cuts = Provenance()  # they decide when masks start, and which epochs are averaged
 
-        latest, resumed = self.experiment.latest(), None
-        if latest:
-            verify(latest, resumed := checkpoints.load(latest), self.tokenizer, data.bpe_model, _START_AFRESH)
+        if resumed:
             self.experiment.require_base(self._provenance.base)
         require_same(ranks, "checkpoints in --exp-dir", resumed["batch_idx_train"] if resumed else 0)
         require_same(ranks, "data in --data-dir", (self._manifests, self.tokenizer.fingerprint))
         precision_before = self.experiment.read("run.json").get("precision") if resumed else None
         self.precision = options.precision or precision_before or fastest_precision(device)
         self._headroom_bytes = limit_memory(device, options.memory_limit)
-        base = self._load_base(data) if options.finetuning and not resumed else None
-        self.size, settings = self._choose_model(resumed or base, is_resumed=bool(resumed))
-        self._build(settings)
+        self.trainee = kind(options, self.tokenizer, plan)
+        if resumed:
+            self.trainee.resume(resumed)
+        else:
+            self.trainee.start()
+        self._plan = self.trainee.plan
+        self._build()
         self.position = Position()
         if latest and resumed:
             self._restore(latest, resumed)
-        elif base:
-            finetuning = options.finetuning
-            load_initial_weights(self.model, base["model"], finetuning.checkpoint, finetuning.new_tokenizer)
 
         self.train = self._select("train", self.feed, data)
-        if not resumed and not base and (samples := self.feed.sample_features(_CUTS_TO_CENTER_ON)):
-            self.model.encoder.center_on(samples)
+        if not resumed:
+            self.trainee.meet_the_data(self.feed.sample_features)
         self.dev = ManifestFeed(CutTable.read(data.cuts("dev")), loading) if data.cuts("dev").exists() else None
         if self.dev:
             self._select("dev", self.dev, data)
@@ -117,65 +117,37 @@ class Run:
 
     def _select(self, split: str, feed: Feed, data: DataDir) -> UsedCuts:
         limits, rejections = Limits.load(data.prepared(data.limits)), lasting_rejections(data, split)
-        cut_filter = CutFilter(limits, self.tokenizer, self.options.heads, self.guard.output_frames, rejections)
+        cut_filter = CutFilter(limits, self.tokenizer, self.model.settings.heads, self.guard.output_frames, rejections)
         cut_filter.kept = self._provenance if split == "train" else self._dev_cuts
         used = feed.select(cut_filter)
         amount = Amount(len(used.rows), sum(used.seconds))
         cut_filter.account_for(split, amount, self.guard.rules, digest(self._manifests))
         return used
 
-    def _load_base(self, data: DataDir) -> Checkpoint:
-        finetuning = self.options.finetuning
-        base, path = finetuning.average().load(), finetuning.checkpoint
-        checkpoints.require_kind(base, path, ours=True)
-        if not finetuning.new_tokenizer:
-            verify(path, base, self.tokenizer, data.bpe_model, OTHER_TOKENIZER_REMEDY)
-        if self.options.size not in (None, base["plan"]["size"]):
-            raise UsageError(f"{path} is not of --size {self.options.size}. Leave that flag out.")
-        return base
-
-    def _choose_model(self, start: Checkpoint | None, is_resumed: bool) -> tuple[str, ModelSettings]:
-        options = self.options
-        if not start:
-            size = options.size or self._plan.size
-            settings = ModelSettings(PRESETS[size], options.heads, len(self.tokenizer))
-        else:
-            size, settings = str(start["plan"]["size"]), ModelSettings.from_json(start["model_settings"])
-        if options.causal not in (None, settings.causal):
-            if is_resumed:
-                kind = "causal" if settings.causal else "not causal"
-                raise RecipeError(f"{options.exp_dir} holds a model that is {kind}, against --causal. {_START_AFRESH}")
-            settings = replace(settings, causal=not settings.causal)
-        if is_resumed and (options.size or size, options.heads) != (size, settings.heads):
-            raise RecipeError(
-                f"{options.exp_dir} holds a {size} model with {' and '.join(settings.heads)}, but --size and --model "
-                f"ask for a {options.size or size} one with {' and '.join(options.heads)}. {_START_AFRESH}"
-            )
-        return size, replace(settings, heads=options.heads, vocab_size=len(self.tokenizer), dropout=options.dropout)
-
-    def _build(self, settings: ModelSettings) -> None:
-        options = self.options
-        seed_everything(options.seed)
-        self.model = AsrModel(settings).to(self.device)
+    def _build(self) -> None:
+        options, settings = self.options, self.trainee.module.settings
+        self.model = self.trainee.module.to(self.device)
         wrapped: nn.Module = self.model
         if self.ranks.world_size > 1:
             # Without device_ids, which would move the lengths to the GPU too. The guard stops its buffer broadcasts.
             wrapped = nn.parallel.DistributedDataParallel(self.model)
+        learning = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.model.parameters() if p.dim() > 1], "weight_decay": _WEIGHT_DECAY},
-            {"params": [p for p in self.model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
+            {"params": [p for p in learning if p.dim() > 1], "weight_decay": _WEIGHT_DECAY},
+            {"params": [p for p in learning if p.dim() <= 1], "weight_decay": 0.0},
         ]
         is_fast = {"foreach": True} if torch.__version__ < "2.4" else {"fused": True}
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), **is_fast)
         self.scaler = make_scaler(self.device, self.precision)
-        self.objective = Objective(wrapped, options.heads, self.tokenizer, options.backend, self.precision)
+        self.objective = Objective(wrapped, settings.heads, self.tokenizer, options.backend, self.precision)
         self.guard = Guard(
             wrapped,
             self.optimizer,
             self.objective,
             options.exp_dir,
-            heads=options.heads,
+            heads=settings.heads,
             encoder=self.model.encoder,
+            output_length=self.trainee.output_frames,
             tokenize=self.tokenizer.encode,
             vocab_size=len(self.tokenizer),
             scaler=self.scaler,
@@ -192,7 +164,7 @@ class Run:
             self.stepper = Unguarded(passes, self.optimizer, self.scaler, _MAX_GRAD_NORM, self.ranks)
 
     def _restore(self, path: Path, checkpoint: Checkpoint) -> None:
-        checkpoints.load_weights(self.model, checkpoint["model"], path)
+        checkpoints.load_weights(self.model, checkpoints.with_frozen_weights(checkpoint, path)["model"], path)
         # The groups' settings stay ours: another version of torch has other ones.
         groups = self.optimizer.state_dict()["param_groups"]
         self.optimizer.load_state_dict({"state": checkpoint["optimizer"]["state"], "param_groups": groups})
@@ -227,7 +199,7 @@ class Run:
         cuts, scan = self.train, self.guard.oom_scan
         longest_texts = worst_batches(buckets, cuts.seconds, cuts.token_counts)
         worst = [
-            WorstBatch(max(count, 1), bound, partial(_noise, bound, cuts.text_of(cuts.rows[position]) or ""))
+            WorstBatch(max(count, 1), bound, partial(self._noise, bound, cuts.text_of(cuts.rows[position]) or ""))
             for bound, (count, position) in zip(buckets.bounds, longest_texts, strict=True)
         ]
         if shrink:
@@ -246,17 +218,21 @@ class Run:
         return buckets
 
     def _plan_schedule(self, stored: dict[str, Any] | None) -> None:
-        options, automatic = self.options, self._plan.schedule(self._steps_per_epoch, self.size)
+        options, automatic = self.options, self._plan.schedule(self._steps_per_epoch, self.trainee.size)
         given = {name: value for name in _SCHEDULE_OPTIONS if (value := getattr(options, name)) is not None}
         self.schedule = Schedule(**(stored or asdict(automatic)) | given)
         self.rollback.peak_rate = self.schedule.base_lr
         self.num_epochs = options.num_epochs or self._plan.epochs
+        if self.schedule.last_epoch:
+            self.schedule = replace(self.schedule, last_epoch=self.num_epochs)
         self._provenance.chosen = {name: getattr(self.schedule, name) for name in _SCHEDULE_OPTIONS}
         self._provenance.chosen |= {f"use_{each}": self.precision == each for each in ("fp16", "bf16")}
-        self._provenance.chosen |= {"size": self.size, "causal": self.model.settings.causal}
+        self._provenance.chosen |= self.trainee.chosen
         self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
+        name, value = next(iter(self.trainee.chosen.items()))
         log.info(
-            f"For {self._plan} in {self.precision}: --size {self.size} ({self.parameter_count / 1e6:.1f}M parameters), "
+            f"For {self._plan} in {self.precision}: {flag_of(name)} {value} "
+            f"({self.parameter_count / 1e6:.1f}M parameters), "
             f"--num-epochs {self.num_epochs} ({self._steps_per_epoch} steps each), "
             f"--warm-step {self.schedule.warm_step} (warm-up), --base-lr {self.schedule.base_lr:g}, "
             f"--lr-epochs {self.schedule.lr_epochs:.3g}."
@@ -275,6 +251,8 @@ class Run:
         if self.ranks.rank == 0 and self.position.epoch <= self.num_epochs:
             self._provenance = experiment.start_training(self._provenance, self.position.step)
             experiment.keep_tokenizer(self.tokenizer.model)
+            if self._is_new:
+                self.trainee.begin(experiment)
             run = {"model_settings": asdict(self.model.settings), "seed": options.seed, "precision": self.precision}
             write_json(experiment.root / "run.json", run)
             record_normalization(DataDir(options.data_dir), experiment.root)
@@ -297,15 +275,29 @@ class Run:
         could_wait = 0 < first < min(latest, position.step + self._steps_per_epoch) and position.step < latest
         return latest if could_wait and masks_wait_for_dev(self.experiment, position.epoch, self.ranks) else first
 
-    def as_trained(self) -> TrainedConformer:
-        return TrainedConformer(self.model, self.tokenizer, self.options.heads, [], self.buckets.bounds[-1])
+    def as_trained(self) -> TrainedModel:
+        return self.trainee.as_trained(self.buckets.bounds[-1])
 
     def save(self, name: str, together: bool = True) -> Path:
         """Rank 0 writes and prunes. If that fails, every rank stops, unless they are no longer `together`."""
-        options, position, failure = self.options, self.position, None
-        plan = {"size": self.size, "batching": self._batching, "usual_frames": self.objective.usual_frames}
+        options, failure = self.options, None
+        if self.ranks.rank == 0:
+            try:
+                self.experiment.save(name, self._checkpoint(), torch.save)
+                keep_epochs = options.keep_epochs or self.trainee.usual_keep_epochs
+                self.experiment.prune(keep_epochs, options.keep_last_k, self.rollback.healthy_checkpoints)
+                self.experiment.save_provenance(self._provenance)
+            except (OSError, RecipeError) as error:
+                failure = error
+        if failure := (self.ranks.gather(failure)[0] if together else failure):
+            raise failure
+        return options.exp_dir / name
+
+    def _checkpoint(self) -> Checkpoint:
+        position = self.position
+        plan = {"size": self.trainee.size, "batching": self._batching, "usual_frames": self.objective.usual_frames}
         bookmark = {"bookmark": position.bookmark} if position.bookmark else {}
-        checkpoint = checkpoint_of(self.model, self.tokenizer) | {
+        return self.trainee.checkpoint() | {
             "optimizer": self.optimizer.state_dict(),
             "scheduler": asdict(self.schedule),
             "grad_scaler": self.scaler.state_dict() if self.scaler else None,
@@ -315,20 +307,9 @@ class Run:
             "guard": self.guard.state_dict(),
             "plan": plan | {"manifests": self._manifests, "augment": self._augment} | asdict(self.buckets),
         }
-        if self.ranks.rank == 0:
-            try:
-                self.experiment.save(name, checkpoint, torch.save)
-                self.experiment.prune(options.keep_epochs, options.keep_last_k, self.rollback.healthy_checkpoints)
-                self.experiment.save_provenance(self._provenance)
-            except (OSError, RecipeError) as error:
-                failure = error
-        if failure := (self.ranks.gather(failure)[0] if together else failure):
-            raise failure
-        return options.exp_dir / name
 
-
-def _noise(seconds: float, text: str, count: int) -> Batch:
-    frames = num_frames(seconds)
-    features = torch.randn(1, frames, NUM_MEL_BINS, generator=torch.Generator().manual_seed(0))
-    supervisions = {"text": [text] * count, "num_frames": torch.full((count,), frames, dtype=torch.int32)}
-    return {"inputs": features.expand(count, -1, -1), "supervisions": supervisions}
+    def _noise(self, seconds: float, text: str, count: int) -> Batch:
+        frames, width = num_frames(seconds), self.model.settings.feature_dim
+        features = torch.randn(1, frames, width, generator=torch.Generator().manual_seed(0))
+        supervisions = {"text": [text] * count, "num_frames": torch.full((count,), frames, dtype=torch.int32)}
+        return {"inputs": features.expand(count, -1, -1), "supervisions": supervisions}

@@ -11,7 +11,7 @@ import recipe_guard
 from recipe_guard.cli import cli
 
 RELEASED = json.loads(Path(__file__).with_name("interface_0.1.0.json").read_text())
-DEFAULT_MAY_BE_AUTO = ("--use-fp16", "--use-bf16", "--allow-pipes")  # CHANGELOG.md has the upgrade steps
+DEFAULT_MAY_BE_AUTO = ("--use-fp16", "--use-bf16", "--allow-pipes", "--normalize-text")  # see CHANGELOG.md
 
 
 @pytest.mark.parametrize("name", [name for name in RELEASED if name.startswith("recipe-guard")])

@@ -12,7 +12,8 @@ from recipe_guard.common.files import file_digest, write_bytes, write_lines
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.stages.stage import Stage, Tolerance
-from recipe_guard.data.text.vocabulary import advise, choose_and_train, unknown_characters
+from recipe_guard.data.text.vocabulary import advise, choose_and_train, unknown_characters, with_alphabet
+from recipe_guard.experiment import published
 from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.models.tokenizer import Tokenizer
 
@@ -24,21 +25,27 @@ _UNKNOWN_RATE_WORTH_A_WARNING = 0.001
 def run_bpe(
     data: DataDir, tokens: str, vocab_size: int, supplied: Path | None, finetuning: Finetuning, tolerance: Tolerance
 ) -> None:
-    keeps_tokenizer = bool(finetuning) and not finetuning.new_tokenizer
+    keeps_tokenizer = bool(finetuning) and not finetuning.new_tokenizer and not finetuning.published_folder
+    alphabet = _alphabet_of_base(finetuning, is_chosen=bool(supplied) or tokens == "bpe")
+    if finetuning.is_wav2vec2 and not keeps_tokenizer and not supplied and tokens == "auto":
+        tokens = "char"
     if keeps_tokenizer:
         supplied = _tokenizer_of_base(finetuning, supplied, tokens)
     if supplied and tokens != "auto":
         raise UsageError(f"--tokens {tokens} trains a tokenizer, and --bpe-model supplies one. Leave out one of them.")
     cuts = [file_digest(data.prepared(data.cuts(split))) for split in data.splits()]
     # auto adds nothing to the fingerprint, so that a folder prepared without --tokens keeps its tokenizer.
-    choice = [] if tokens == "auto" else [tokens]
+    choice = [] if tokens == "auto" else [tokens, *alphabet]
     stage = Stage(data, "bpe", cuts, file_digest(supplied) if supplied else vocab_size, *choice)
 
     def work() -> None:
         tables = {split: CutTable.read(data.cuts(split)) for split in data.splits()}
         texts = list(filter(None, tables["train"].texts))
         words = Counter(word for text in texts for word in text.split())
-        tokenizer = Tokenizer.load(supplied) if supplied else choose_and_train(texts, words, tokens, vocab_size)
+        if supplied:
+            tokenizer = Tokenizer.load(supplied)
+        else:
+            tokenizer = with_alphabet(words, alphabet) or choose_and_train(texts, words, tokens, vocab_size)
         stage.begin(data.lang)
         for split, table in tables.items():
             changed = _examine(split, table, tokenizer)
@@ -49,6 +56,15 @@ def run_bpe(
     stage.run(work, tolerance)
     if keeps_tokenizer:
         _report_unspellable(CutTable.read(data.cuts("train")), Tokenizer.load(data.bpe_model), tolerance.max_rejected)
+
+
+def _alphabet_of_base(finetuning: Finetuning, is_chosen: bool) -> list[str]:
+    """The characters of a published model whose head may be kept. `is_chosen` if the user asks for other tokens."""
+    if finetuning.new_tokenizer or not (folder := finetuning.published_folder):
+        return []
+    if (alphabet := published.characters_of(published.alphabet_of(folder))) and is_chosen:
+        raise UsageError("The base has its own characters, so --bpe-model and --tokens bpe need --new-tokenizer true.")
+    return alphabet
 
 
 def _tokenizer_of_base(finetuning: Finetuning, supplied: Path | None, tokens: str) -> Path:

@@ -2,12 +2,12 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from recipe_guard.common.budget import Amount
 from recipe_guard.common.console import plural, some
 from recipe_guard.common.faults import Verdict
-from recipe_guard.common.feasibility import usual_output_frames
+from recipe_guard.common.feasibility import usual_output_frames, wav2vec2_output_frames
 from recipe_guard.common.files import write_json
 from recipe_guard.common.limits import THRESHOLDS, Limits, flag_of
 from recipe_guard.data.cut_table import CutTable
@@ -20,10 +20,15 @@ log = logging.getLogger(__name__)
 
 
 def run_limits(
-    data: DataDir, heads: Collection[str], requested: Mapping[str, float | None], tolerance: Tolerance
+    data: DataDir,
+    heads: Collection[str],
+    is_wav2vec2: bool,
+    requested: Mapping[str, float | None],
+    tolerance: Tolerance,
 ) -> None:
-    excluded = sorted(tolerance.excluded)
-    stage = Stage(data, "limits", heads, sorted(requested.items()), excluded)
+    heads, output_frames = (("ctc",), wav2vec2_output_frames) if is_wav2vec2 else (heads, usual_output_frames)
+    excluded, model = sorted(tolerance.excluded), ["wav2vec2"] if is_wav2vec2 else []
+    stage = Stage(data, "limits", heads, sorted(requested.items()), excluded, *model)
 
     def work() -> None:
         stage.begin(data.limits)
@@ -33,7 +38,7 @@ def run_limits(
         limits = Limits.derive(tables["train"].seconds, counts, requested, excluded)
         costs: dict[str, Amount] = defaultdict(Amount)
         for split in data.splits():
-            verdicts = _judge(tables[split], limits, tokenizer, heads, costs) if split in tables else {}
+            verdicts = _judge(tables[split], limits, tokenizer, heads, output_frames, costs) if split in tables else {}
             stage.record_verdicts(split, verdicts)
         if excluded:
             _warn_of_unmatched(data, tables, excluded)
@@ -48,12 +53,17 @@ def run_limits(
 
 
 def _judge(
-    table: CutTable, limits: Limits, tokenizer: Tokenizer, heads: Collection[str], costs: dict[str, Amount]
+    table: CutTable,
+    limits: Limits,
+    tokenizer: Tokenizer,
+    heads: Collection[str],
+    output_frames: Callable[[int], int],
+    costs: dict[str, Amount],
 ) -> dict[str, Verdict]:
     verdicts = {}
     for row, tokens in enumerate(table.tokens(tokenizer)):
         name, seconds = table.ids[row], table.seconds[row]
-        if verdict := limits.judge(name, seconds, usual_output_frames(table.frames(row)), tokens, heads):
+        if verdict := limits.judge(name, seconds, output_frames(table.frames(row)), tokens, heads):
             verdicts[name] = verdict
             costs[verdict.code].add(seconds)
     return verdicts

@@ -18,6 +18,8 @@ from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.text.normalize import SPELLING, normalize
 from recipe_guard.data.text.scripts import NOTABLE_SHARE, TAG, UNSPACED_CHARACTER, case_of, unspaced_share
+from recipe_guard.experiment import published
+from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.models.tokenizer import SPECIAL_PIECES, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ _LONGEST_WORD = 500  # in a script without spaces a whole transcript is one word
 _LONGEST_MEAN_WORD = 12  # characters; a list of real words stays below it
 _FEWEST_TRANSCRIPTS_TO_JUDGE = 20
 _FEWEST_USES_OF_A_PIECE = 20  # on average, for a model to learn them
+_MOST_SHARE_TO_ADD = 0.2  # of the text's characters, to a published model's head
 
 _SHARE_WORTH_A_WARNING = 0.01  # of a split's transcripts
 _EXCERPT_MARGIN = 15  # characters on each side
@@ -57,6 +60,20 @@ def choose_and_train(texts: Sequence[str], words: Counter[str], tokens: str, voc
             "they are whole phrases, too rare to learn. Pass --tokens char, or lower --vocab-size."
         )
     return tokenizer
+
+
+def with_alphabet(words: Counter[str], alphabet: Sequence[str]) -> Tokenizer | None:
+    """The characters of a published model, and the few more that the text has. None if they do not spell it."""
+    if not alphabet:
+        return None
+    lacking = unknown_characters(words.elements(), alphabet)
+    share = lacking.total() / max(sum(len(word) * count for word, count in words.items()), 1)
+    listed = some([repr(character) for character, _ in lacking.most_common()], 10)
+    if share > _MOST_SHARE_TO_ADD:
+        log.info(f"The base cannot write {share:.0%} of the text's characters ({listed}), so it gets a new head.")
+        return None
+    log.info("The base's alphabet spells the text, so it keeps its head." + (f" It gains {listed}." if lacking else ""))
+    return train_characters(words + Counter(alphabet))
 
 
 def _are_run_together(words: Counter[str], transcripts: int) -> bool:
@@ -205,6 +222,20 @@ def unknown_characters(texts: Iterable[str], pieces: Sequence[str]) -> Counter[s
 def suitable_normalization(pieces: Sequence[str]) -> str | None:
     characters = _characters(pieces)
     return next((case for case in ("upper", "lower") if _could_be_normalized(characters, case)), None)
+
+
+def normalization_for(finetuning: Finetuning) -> str | None:
+    """That which brings text to the form that a wav2vec2 writes, unless it is to get a new tokenizer."""
+    if finetuning.new_tokenizer or not finetuning.is_wav2vec2:
+        return None
+    if folder := finetuning.published_folder:
+        characters = published.characters_of(published.alphabet_of(folder))
+    else:
+        characters = Tokenizer.load(finetuning.bpe_model).pieces if finetuning.bpe_model.exists() else []
+    if (case := case_of(_characters(characters))) in (None, "mixed"):
+        return None
+    log.info(f"The base writes in {case} case, so the text is read with --normalize-text {case}.")
+    return case
 
 
 def warn_of_unknown_characters(name: str, texts: Iterable[str], pieces: Sequence[str]) -> None:
