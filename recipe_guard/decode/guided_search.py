@@ -129,18 +129,22 @@ def _keep_best(candidates: Array, kept: Array, beam: float) -> int:
     probability of its other alignments.
     """
     count, order = 0, np.argsort(-candidates["score"])
+    slots = np.full(4 * len(kept), -1)  # a hash table of places in `kept`
     for place in order:
         new = candidates[place]
         if new.score < candidates[order[0]].score - beam:
             break
-        for old in kept[:count]:
+        slot = ((new.state * HASH_FACTOR + new.context + new.other_state) * HASH_FACTOR >> 32) % len(slots)
+        while slots[slot] >= 0:
+            old = kept[slots[slot]]
             if old.state == new.state and old.context == new.context and old.other_state == new.other_state:
                 if old.hash == new.hash:
                     old.score = np.logaddexp(old.score, new.score)
                 break
+            slot = (slot + 1) % len(slots)
         else:
             if count < len(kept):
-                kept[count], count = new, count + 1
+                kept[count], slots[slot], count = new, count, count + 1
     return count
 
 

@@ -23,7 +23,9 @@ from recipe_guard.decode.guidance import USUAL_WEIGHTS, Guidance, Weights
 from recipe_guard.decode.guided_search import GuidedSearch, extend, finish, likeliest_labels, likeliest_of_ctc
 from recipe_guard.decode.hotwords import Hotwords
 from recipe_guard.decode.lm import ngrams
+from recipe_guard.decode.lm.graph import _Histories
 from recipe_guard.decode.lm.language_model import LanguageModel
+from recipe_guard.decode.lm.text import estimate, read_text
 from recipe_guard.decode.speller import Speller
 from recipe_guard.decode.tuning import search_weights
 from recipe_guard.models.tokenizer import Tokenizer
@@ -144,6 +146,19 @@ def test_a_text_is_smoothed_by_modified_kneser_ney(tmp_path, order, count):
         assert total(fusion, " ".join(words)) == pytest.approx(sum(map(math.log, each)), abs=1e-3)
 
 
+@pytest.mark.parametrize("most", [250, 100, 20, 0])
+def test_a_large_model_loses_its_rarest_ngrams_and_none_of_its_probability(tmp_path, monkeypatch, most):
+    (path := tmp_path / "lm.txt").write_text("\n".join(map(" ".join, sentences(random.Random(0), 300))))
+    whole = estimate(text := read_text(path, speller_of()), 4)
+    monkeypatch.setattr("recipe_guard.decode.lm.text._MOST_NGRAMS", most)
+    pruned = estimate(text, 4)
+    assert most / 2 <= len(pruned.keys) - pruned.ends[1] <= most < len(whole.keys) - whole.ends[1]
+    histories, words = _Histories(pruned), np.arange(size := len(pruned.spellings))
+    for history in range(histories.count):
+        rows, weights = histories.look_up(pruned.keys, size, np.full(size, history), words)
+        assert np.exp(weights + pruned.log_probs[rows]).sum() == pytest.approx(1)
+
+
 def test_an_unknown_word_is_possible_and_costs_more_than_a_known_one(tmp_path):
     fusion = Fusion(load(tmp_path, ARPA).graph)
     for unknown in ("ABB", "ABBAB", "C"):  # the beginning of a known word, more than one, and neither
@@ -198,6 +213,7 @@ def test_what_would_not_fit_is_refused(tmp_path, monkeypatch, spare, message):
         ("windows.txt", "\ufeffAB CAB\r\n\r\nBA  A\r\nAB\r\n".encode("utf-16")),
         ("lm.txt.gz", gzip.compress(b"AB CAB\nBA A\nAB", mtime=0)),  # parallel workers must get the same test id
         ("prose.txt", '"Ab, cab!"\nBa -- a.\n...\nab'),
+        ("quoted.txt", "\u2018Ab cab\u2019\nBA A\nAB"),
         ("marked.txt", "<s> AB CAB </s>\n<s> BA A </s>\n<s> AB </s>"),
         ("text", "utt1 AB CAB\nutt2 BA A\nutt3\tAB"),
     ],

@@ -51,7 +51,7 @@ class Contents(NamedTuple):
         running, ends = hashes[words], np.flatnonzero(words == SENTENCE_END)
         lines = [_hash(running[start + 1 : end]) for start, end in itertools.pairwise([-1, *ends])]
         passages = _passages(np.delete(running, ends), _PASSAGE_WORDS)
-        return cls(_known(text.spellings), np.unique(passages), _PASSAGE_WORDS, np.unique(lines))
+        return cls(_known(text.spellings), np.sort(passages), _PASSAGE_WORDS, np.sort(lines))
 
     @classmethod
     def of_arpa(cls, ngrams: Ngrams) -> "Contents":
@@ -132,6 +132,7 @@ class LanguageModel:
 
 
 def _build(source: Path, order: int, speller: Speller) -> tuple[Automaton, Contents]:
+    log.info(f"Building the graph of {source}, of {source.stat().st_size / 1e6:,.1f} MB. 100 MB take about a minute.")
     began, text = time.monotonic(), None if is_arpa(source) else read_text(source, speller)
     ngrams = estimate(text, order) if text else read_arpa(source, speller)
     graph, contents = build_graph(ngrams, speller), Contents.of_text(text) if text else Contents.of_arpa(ngrams)

@@ -6,6 +6,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -31,10 +32,13 @@ from recipe_guard.decode.speller import Speller, Spelling
 log = logging.getLogger(__name__)
 
 _SENTENCE_MARK = re.compile("</?s>")
+_SPANS_WORDS = re.compile(r"[\[\u2018]")  # a note or a quotation, which is normalised as a whole
+_PARTS_TO_REMEMBER = 500_000
 _LINES_TO_JUDGE_IDS_BY = range(3, 1000)
 
 _USUAL_DISCOUNTS = (0.5, 1.0, 1.5)  # for too little text to tell
-_BYTES_PER_NGRAM = 60  # in the text, repeats included
+_BYTES_PER_NGRAM = 40  # in the text, repeats included
+_MOST_NGRAMS = 10_000_000  # of two words or more. Their graph takes about a minute and 3 GB to build
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,16 @@ class Text:
 def read_text(path: Path, speller: Speller) -> Text:
     numbers: dict[Spelling, int] = {(): UNKNOWN}
     words, example, offset = array("i"), "", len(SPECIAL_WORDS) - 1
+
+    @lru_cache(_PARTS_TO_REMEMBER)  # to normalise and spell every line anew would take minutes
+    def numbers_of(part: str) -> list[int]:
+        return [numbers.setdefault(word, len(numbers) + offset) for word in speller.words(part)]
+
     for number, line in _sentences(path):
-        if spelled := speller.words(line):
-            words.append(SENTENCE_START)
-            words.extend([numbers.setdefault(word, len(numbers) + offset) for word in spelled])
-            words.append(SENTENCE_END)
-        if not example and () in spelled:
+        parts = [line] if _SPANS_WORDS.search(line) else line.split()
+        if sentence := list(itertools.chain.from_iterable(map(numbers_of, parts))):
+            words.extend([SENTENCE_START, *sentence, SENTENCE_END])
+        if not example and UNKNOWN in sentence:
             example = f"{next(word for word in line.split() if () in speller.words(word))!r} in line {number}"
     if not words:
         raise RecipeError(f"{path} has no words to estimate a language model from.")
@@ -78,22 +86,39 @@ def _starts_lines_with_ids(path: Path) -> bool:
 
 
 def estimate(text: Text, order: int) -> Ngrams:
-    """After Chen and Goodman (1998), by sorting. What the unigrams' discounts leave over goes to the unknown word."""
+    """After Chen and Goodman (1998), by sorting. What the unigrams' discounts leave over goes to the unknown word.
+
+    An n-gram that is pruned is discounted by its whole count, so that the probabilities still sum to 1.
+    """
     require_memory(len(text.words) * order * _BYTES_PER_NGRAM, f"Counting the n-grams of {len(text.words):,} words")
     keys, suffixes, counts, ends = _count(text, order)
+    is_kept = _frequent_enough(counts, ends)
     contexts = np.bincount(suffixes, minlength=len(keys))  # how many different words come before each n-gram
     counts = np.where(contexts > 0, contexts, counts)
     counts[1 + SENTENCE_START] = 0
     histories, probabilities, left_over = keys // len(text.spellings), np.zeros(len(keys)), np.ones(len(keys))
     for rows in itertools.starmap(slice, itertools.pairwise(ends)):
-        own, discounts = histories[rows], _discounts(counts[rows])
+        own, discounts = histories[rows], np.where(is_kept[rows], _discounts(counts[rows]), counts[rows])
         totals = np.bincount(own, counts[rows])[own]
         left_over[own] = np.bincount(own, discounts)[own] / totals
         probabilities[rows] = (counts[rows] - discounts) / totals + left_over[own] * probabilities[suffixes[rows]]
         if rows.start == 1:
             probabilities[1 + UNKNOWN] += left_over[0]
-    log_probs = np.log(np.maximum(probabilities, np.exp(NEVER)))
-    return Ngrams(text.spellings, ends, keys, log_probs, np.log(left_over))
+    kept, size = np.flatnonzero(is_kept), len(text.spellings)
+    new_rows = np.append(is_kept.cumsum() - 1, -1)  # the empty n-gram's history is row -1
+    keys, ends = new_rows[histories[kept]] * size + keys[kept] % size, np.unique(kept.searchsorted(ends)).tolist()
+    log_probs = np.log(np.maximum(probabilities[kept], np.exp(NEVER)))
+    return Ngrams(text.spellings, ends, keys, log_probs, np.log(left_over[kept]))
+
+
+def _frequent_enough(counts: Integers, ends: list[int]) -> NDArray[np.bool_]:
+    """While there are too many n-grams, the rarest go, and of those the longest first. No word goes."""
+    is_kept, longest_first = np.ones(len(counts), bool), [slice(*each) for each in itertools.pairwise(ends[1:])][::-1]
+    cutoffs = ((cutoff, rows) for cutoff in itertools.count(1) for rows in longest_first)
+    while np.count_nonzero(is_kept[ends[1] :]) > _MOST_NGRAMS:
+        cutoff, rows = next(cutoffs)
+        is_kept[rows] = counts[rows] > cutoff
+    return is_kept
 
 
 def _count(text: Text, order: int) -> tuple[Integers, Integers, Integers, list[int]]:
