@@ -33,6 +33,8 @@ from recipe_guard.losses.backend import import_k2
 
 log = logging.getLogger(__name__)
 
+_BEAM_SIZE, _BEAM_SIZE_WITH_LM = 4, 32  # a language model can only choose among the words that the beam still holds
+
 
 @dataclass(frozen=True)
 class Hypothesis:
@@ -50,7 +52,13 @@ class Decoder:
     def fingerprint(self) -> str:
         """Of the weights, and of the options that can change a result."""
         versions = [(path.name, path.stat().st_mtime_ns) for path in self.model.checkpoints]
-        return digest(versions, replace(self.options, max_duration=None), self.guidance.options.max_active_states)
+        return digest(versions, replace(self.options, max_duration=None), list(map(self.beam_of, GUIDED_METHODS)))
+
+    def beam_of(self, method: str) -> int:
+        """How many hypotheses a beam search keeps."""
+        if METHODS[method] == "ctc":
+            return self.guidance.options.max_active_states
+        return self.options.beam_size or (_BEAM_SIZE_WITH_LM if self.guidance.lm else _BEAM_SIZE)
 
     def guidance_of(self, method: str) -> Guidance:
         return self.guidance if method in GUIDED_METHODS else Guidance()
@@ -106,12 +114,12 @@ class Decoder:
             return [self._search_ctc(frames, method) for frames in encoded]
         if METHODS[method] == "ctc":
             log_probs = list(map(self.model.ctc_log_probs, encoded))
-            paths = guided_ctc_search(log_probs, self.guidance.options.max_active_states, fusions)
+            paths = guided_ctc_search(log_probs, self.beam_of(method), fusions)
         elif method == "greedy_search":
             paths = self.transducer_search.greedy(pad_sequence(encoded, True), list(map(len, encoded)))
         else:
             batch = pad_sequence(encoded, True), list(map(len, encoded))
-            search, size = self.transducer_search, self.options.beam_size
+            search, size = self.transducer_search, self.beam_of(method)
             paths = search.guided(*batch, size, fusions) if fusions else search.beam(*batch, size)
         return [(path, 0) for path in paths]
 

@@ -44,7 +44,7 @@ class UnsupportedModel(UsageError):
 
 @dataclass(frozen=True)
 class SearchOptions:
-    beam_size: int = option(4, COUNT, "For modified_beam_search.")
+    beam_size: int | None = automatic(COUNT, "N", "For modified_beam_search. auto is 4, or 32 with --lm.")
     ctc_topo: str = option(
         "auto", click.Choice(["auto", "standard", "modified"]), "For ctc-decoding. auto is modified above 500 tokens."
     )

@@ -49,7 +49,7 @@ class Recognizer:
         exp_dir: StrPath,
         *,
         decoding_method: str | None = None,
-        beam_size: int = SearchOptions.beam_size,
+        beam_size: int | None = None,
         lm: StrPath | None = None,
         lm_order: int = GuidanceOptions.lm_order,
         ngram_lm_scale: float | None = None,

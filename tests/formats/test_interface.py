@@ -11,7 +11,8 @@ import recipe_guard
 from recipe_guard.cli import cli
 
 RELEASED = json.loads(Path(__file__).with_name("interface_0.1.0.json").read_text())
-DEFAULT_MAY_BE_AUTO = ("--use-fp16", "--use-bf16", "--allow-pipes", "--normalize-text")  # see CHANGELOG.md
+SWITCHES_NOW_AUTO = ("--use-fp16", "--use-bf16", "--allow-pipes", "--normalize-text")
+DEFAULT_MAY_BE_AUTO = (*SWITCHES_NOW_AUTO, "--beam-size")  # see CHANGELOG.md
 
 
 @pytest.mark.parametrize("name", [name for name in RELEASED if name.startswith("recipe-guard")])
@@ -36,7 +37,7 @@ def test_a_script_has_its_options_and_their_defaults(name):
 
 
 @pytest.mark.parametrize("value", ["true", "false"])
-@pytest.mark.parametrize("flag", DEFAULT_MAY_BE_AUTO)
+@pytest.mark.parametrize("flag", SWITCHES_NOW_AUTO)
 def test_run_sh_still_takes_true_and_false_for_those(tmp_path, flag, value):
     script("run.sh", "--stage", 9, "--stop-stage", 9, flag, value, cwd=tmp_path)
 
