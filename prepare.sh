@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Prepares data for training: manifests, features, a tokenizer and limits. With no data named, the demo's.
 #
-#   ./prepare.sh --train SRC [--dev SRC] [--test SRC]...   SRC: a corpus in any form of docs/sources.md
-#   ./prepare.sh --recipe demo|an4|librispeech [--corpus-dir DIR]
+#   ./prepare.sh --train SRC... [--dev SRC] [--test SRC]...   SRC: a corpus in any form of docs/sources.md
+#   ./prepare.sh --recipe demo|an4|mini_librispeech|librispeech [--corpus-dir DIR]
 #
 # Stages: -1 get the corpus, 0 import, 1 fbank, 2 BPE, 3 limits, 4 Shar. One whose inputs are unchanged is skipped.
 
@@ -15,7 +15,8 @@ recipe=                     # A folder under egs/, or the path of a recipe.sh
 corpus=                     # The corpus that stage -1 gets. A recipe sets this
 corpus_dir=                 # Where that corpus is, or is to be downloaded
 full_libri=true             # LibriSpeech: all 960 hours, not only the clean 100
-train=                      # Your training data
+train=()                    # Your training data. May be repeated
+train_weight=()             # For each --train, its share of the utterances drawn. By default, each counts once
 dev=                        # Your validation data. By default, a small part of train
 test=()                     # Your test data. May be repeated
 data_dir=data               # Where the results go

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # From data to a word error rate. With no data named, it runs a demo on synthetic speech.
 #
-#   ./run.sh --train SRC [--dev SRC] [--test SRC]... [options] [-- flags for `recipe-guard train`]
+#   ./run.sh --train SRC... [--dev SRC] [--test SRC]... [options] [-- flags for `recipe-guard train`]
 #   ./run.sh --train SRC --test SRC --icefall-recipe DIR [options] [-- flags for DIR/train.py]
-#   ./run.sh --recipe demo|an4|librispeech [--corpus-dir DIR]
+#   ./run.sh --recipe demo|an4|mini_librispeech|librispeech [--corpus-dir DIR]
 #
 # Stages: 0 prepare, 1 train, 2 decode, 3 export and report. The same command resumes an interrupted run.
 

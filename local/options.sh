@@ -115,6 +115,7 @@ parse_options_over_recipe() {
     own_data=${train:-}
     read_recipe "$file"
     if [[ -n $own_data && -n ${corpus:-} ]]; then corpus='' dev='' test=(); fi # its settings, on other data
+    [[ -z $own_data ]] || train_weight=()
     parse_options "$@"
   fi
   offer_options

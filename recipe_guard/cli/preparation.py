@@ -19,6 +19,7 @@ from recipe_guard.common.options import (
     POSITIVE,
     Bounded,
     Folders,
+    Number,
     automatic,
     flag,
     heads_option,
@@ -51,7 +52,7 @@ class Jobs:
 
 
 @click.command()
-@click.argument("name", type=click.Choice(["demo", "an4", "librispeech"]))
+@click.argument("name", type=click.Choice(["demo", "an4", "librispeech", "mini_librispeech"]))
 @click.argument("out", type=FOLDER)
 @click.option("--corpus-dir", type=FOLDER, help="Where the corpus is, or is to be downloaded. [default: download/]")
 @flag("full_libri", switch(True, "LibriSpeech: train on all 960 hours, not only the clean 100."))
@@ -63,11 +64,14 @@ def corpus(name: str, out: Path, corpus_dir: Path | None, full_libri: bool) -> N
         demo.prepare(out)
     elif name == "an4":
         an4.prepare(corpus_dir, out)
-    else:
+    elif name == "librispeech":
         librispeech.prepare(corpus_dir, out, full_libri)
+    else:
+        librispeech.prepare_mini(corpus_dir, out)
 
 
 _data_dir, _max_rejected = takes(Folders, "data_dir"), takes(Policy, "max_rejected")
+_WEIGHT = Number(1e-9, 1e12)  # wide enough for shares and for counts of utterances
 _exclude = click.option(
     "--exclude",
     type=EXISTING_FILE,
@@ -90,9 +94,10 @@ def _stage(command: Callable[..., None]) -> Callable[..., Any]:
 
 
 @click.command("import", short_help="Stage 0: measure the audio, and write manifests.")
-@click.option("--train", type=EXISTING, required=True, help="Your training data, in any of the known forms.")
-@click.option("--dev", type=EXISTING, help="Likewise. [default: a small part of train]")
-@click.option("--test", type=EXISTING, multiple=True, help="Likewise. May be repeated.")
+@click.option("--train", type=EXISTING, required=True, multiple=True, help="A corpus in any form. May be repeated.")
+@flag("train_weight", option((), _WEIGHT, "For each --train, its share of the utterances that training draws."))
+@click.option("--dev", type=EXISTING, help="Your validation data. [default: a small part of train]")
+@click.option("--test", type=EXISTING, multiple=True, help="Your test data. May be repeated.")
 @takes(ImportOptions)
 @takes(Jobs)
 @takes(Finetuning)
@@ -108,7 +113,7 @@ def import_(
         options = replace(options, normalize_case=normalization_for(finetuning))
         click.get_current_context().params["normalize_case"] = options.normalize_case  # for the stage's record
     splits = name_splits(sources["train"], sources["dev"], sources["test"])
-    run_import(data, splits, options, jobs.workers(data.root), tolerance)
+    run_import(data, splits, options, jobs.workers(data.root), tolerance, weights=sources["train_weight"])
 
 
 @click.command()

@@ -88,7 +88,8 @@ def _parsed(command: click.Command, given: tuple[tuple[str, str], ...], context:
 def _comparable(name: str, value: Any) -> Any:
     """A file or folder goes by what it lists, so that it may be moved."""
     if isinstance(value, tuple):
-        return [_comparable(name, each) for each in value]
+        values = [_comparable(name, each) for each in value]
+        return values[0] if name == "train" and len(values) == 1 else values  # as when it could not be repeated
     if isinstance(value, frozenset):
         return digest(sorted(value))
     if not isinstance(value, Path):

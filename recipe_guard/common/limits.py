@@ -1,7 +1,7 @@
 """Which utterances are fit to train on: thresholds drawn from the corpus, or set by the user."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +83,17 @@ class Limits:
             if value is not None:
                 thresholds[name] = Threshold(value, f"set by {flag_of(name)}", requested=True)
         return cls(**thresholds, excluded=frozenset(excluded))
+
+    @classmethod
+    def widest(cls, by_corpus: Mapping[str, "Limits"]) -> "Limits":
+        """What is usual in a small corpus must not be lost because a large one is different."""
+        thresholds = {}
+        for name in THRESHOLDS.values():
+            own: dict[str, Threshold] = {corpus: getattr(limits, name) for corpus, limits in by_corpus.items()}
+            corpus, chosen = (min if name.startswith("min") else max)(own.items(), key=lambda item: item[1].value)
+            is_its_own = len({each.value for each in own.values()}) > 1
+            thresholds[name] = replace(chosen, derived=f"in {corpus}, {chosen.derived}") if is_its_own else chosen
+        return cls(**thresholds, excluded=next(iter(by_corpus.values())).excluded)
 
     def judge(
         self, name: str, seconds: float, output_frames: int, tokens: Sequence[int], heads: Collection[str]

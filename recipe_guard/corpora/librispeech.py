@@ -1,4 +1,4 @@
-"""LibriSpeech, from OpenSLR as a manifest of files and transcripts for each split."""
+"""LibriSpeech and Mini LibriSpeech, from OpenSLR as a manifest of files and transcripts for each split."""
 
 import gzip
 import http.client
@@ -6,7 +6,7 @@ import shutil
 import socket
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from recipe_guard.common.errors import RecipeError
@@ -15,6 +15,8 @@ from recipe_guard.common.outputs import OutputFolder
 from recipe_guard.data.text.lines import read_entries
 
 _ARCHIVES = "https://www.openslr.org/resources/12"
+_MINI_ARCHIVES = "https://www.openslr.org/resources/31"
+_MINI_HELD_OUT = {"dev": {"32", "1737", "7312"}, "test": {"669", "6272", "2136", "3664"}}  # speakers of train-clean-5
 _FOLDER = "LibriSpeech"  # what the archives unpack to
 
 _LONGEST_SILENCE_SECONDS = 120
@@ -28,16 +30,40 @@ def prepare(corpus_dir: Path | None, out: Path, full: bool) -> None:
         "test-clean": ["test-clean"],
         "test-other": ["test-other"],
     }
-    root = _get(corpus_dir or Path("download"), [part for parts in splits.values() for part in parts])
+    wanted = [part for parts in splits.values() for part in parts]
+    _get(root := _root(corpus_dir, wanted), wanted, _ARCHIVES)
+    _write(out, {name: (row for part in parts for row in _rows(root / part)) for name, parts in splits.items()})
+
+
+def prepare_mini(corpus_dir: Path | None, out: Path) -> None:
+    """Dev and test are speakers of train-clean-5, so a folder that has only that part needs no download."""
+    root = _root(corpus_dir, ["train-clean-5"])
+    if not (root / "train-clean-5").is_dir():
+        _get(root, ["dev-clean-2", "train-clean-5"], _MINI_ARCHIVES)  # in this order, an interrupted run gets both
+    splits: dict[str, list[Json]] = {"train": [], "dev": [], "test": []}
+    for row in _rows(root / "train-clean-5"):
+        splits[next((name for name, held in _MINI_HELD_OUT.items() if row["speaker"] in held), "train")].append(row)
+    if empty := [name for name, rows in splits.items() if not rows]:
+        raise RecipeError(f"{root / 'train-clean-5'} has none of the speakers of {empty[0]}. Unpack it again.")
+    if (root / "dev-clean-2").is_dir():
+        splits["dev-clean-2"] = list(_rows(root / "dev-clean-2"))
+    _write(out, splits)
+
+
+def _write(out: Path, splits: Mapping[str, Iterable[Json]]) -> None:
     with OutputFolder(out, set_aside=True).writing("corpus") as staging:
-        for name, parts in splits.items():
-            write_jsonl(staging / f"{name}.jsonl.gz", (row for part in parts for row in _rows(root / part)))
+        for name, rows in splits.items():
+            write_jsonl(staging / f"{name}.jsonl.gz", rows)
 
 
-def _get(corpus_dir: Path, parts: list[str]) -> Path:
+def _root(corpus_dir: Path | None, parts: list[str]) -> Path:
     """The folder of the parts, which is `corpus_dir` or the `LibriSpeech` in it."""
+    corpus_dir = corpus_dir or Path("download")
     holds_parts = corpus_dir.name == _FOLDER or any((corpus_dir / part).is_dir() for part in parts)
-    root = (corpus_dir if holds_parts else corpus_dir / _FOLDER).absolute()
+    return (corpus_dir if holds_parts else corpus_dir / _FOLDER).absolute()
+
+
+def _get(root: Path, parts: list[str], archives: str) -> None:
     mark = root.parent / ".librispeech-unpacking"  # left by a release that unpacked in place
     if mark.exists():
         if (unfinished := root / mark.read_text()).is_dir():
@@ -46,8 +72,7 @@ def _get(corpus_dir: Path, parts: list[str]) -> Path:
     for part in (part for part in parts if not (root / part).is_dir()):
         if root.name != _FOLDER:
             raise RecipeError(f"{root} has no {part}. Add it, or pass --full-libri false if it is a training part.")
-        _download_and_unpack(f"{_ARCHIVES}/{part}.tar.gz", root.parent, root / part)
-    return root
+        _download_and_unpack(f"{archives}/{part}.tar.gz", root.parent, root / part)
 
 
 def _rows(part: Path) -> Iterator[Json]:

@@ -1,5 +1,6 @@
 """A cuts manifest in memory, as columns, at a fraction of the cost of lhotse's objects."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ import orjson
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.features import num_frames
 from recipe_guard.common.files import Json, numbered_lines
+from recipe_guard.common.mixture import Corpora, corpus_of
 from recipe_guard.models.tokenizer import Tokenizer
 
 AUDIO_HASH = "audio_hash"  # a custom field of a supervision: the fingerprint of its features
@@ -65,6 +67,15 @@ class CutTable:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def by_corpus(self, corpora: Corpora) -> dict[str, "CutTable"]:
+        if not corpora:
+            return {"": self}
+        rows = defaultdict(list)
+        for row, name in enumerate(self.ids):
+            rows[corpus_of(name, corpora)].append(row)
+        columns = vars(self).values()
+        return {corpus: CutTable(*([each[row] for row in own] for each in columns)) for corpus, own in rows.items()}
 
     def frames(self, row: int) -> int:
         return num_frames(self.seconds[row])

@@ -3,13 +3,15 @@
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import read_json, read_jsonl, reading, write_json
+from recipe_guard.common.mixture import Corpora
 
 FILTERED_SPLITS = ("train", "dev")  # a test set is never filtered
 DEFAULT_BUFFER_SIZE = 2000  # cuts that a reader of shards shuffles among: two usual shards, or some 200 MB
@@ -17,6 +19,7 @@ _AROUND_A_SPLIT_NAME = re.compile(
     r"^.*cuts_|^.*supervisions_|\.(jsonl?(\.gz)?|tsv|csv|stm|srt|vtt|(?i:textgrid))$|(-\d+-of-\d+.*)?\.parquet$"
 )
 
+_NO_NAMES = ("", "train", "data", "cuts", "manifest", "manifests", "metadata")  # they tell nothing of a corpus
 _USUAL_SPLITS = ("train", "dev", "test")  # `decode` may yet write under these names
 
 
@@ -24,6 +27,24 @@ def split_name_of(source: Path) -> str:
     """After its folder or file. It may be empty."""
     stem = _AROUND_A_SPLIT_NAME.sub("", source.name) if source.is_file() else source.resolve().name
     return re.sub(r"[^\w.-]", "_", stem).lstrip(".")
+
+
+def corpus_names(sources: Sequence[Path]) -> list[str]:
+    """After their folders or files: `calls/train` is `calls`. Equal names gain the folders above, or else a number."""
+    paths = [Path(os.path.abspath(source)) for source in sources]
+    words = [
+        [word for word in map(split_name_of, [path, *path.parents]) if word not in _NO_NAMES] or ["corpus"]
+        for path in paths
+    ]
+    names = [own[0] for own in words]
+    for depth in range(2, max(map(len, words)) + 1):
+        names = [
+            "-".join(reversed(own[:depth])) if names.count(name) > words.count(own) else name
+            for name, own in zip(names, words, strict=True)
+        ]
+    while repeated := [name for name, count in Counter(names).items() if count > 1]:
+        names = [f"{name}-{number}" if name in repeated else name for number, name in enumerate(names, start=1)]
+    return names
 
 
 @dataclass(unsafe_hash=True)
@@ -64,6 +85,12 @@ class DataDir:
     def train_manifests(self) -> list[Path]:
         return [self.prepared(self.cuts("train")), *([self.perturbed_cuts] if self.perturbed_cuts.exists() else [])]
 
+    @classmethod
+    def corpora_in(cls, manifest: Path) -> Corpora:
+        """Empty unless preparation wrote it, for training on several."""
+        data = cls(manifest.absolute().parent.parent)
+        return data.corpora() if manifest.absolute() in (data.cuts("train"), data.perturbed_cuts) else {}
+
     def ledger(self, split: str) -> Path:
         return self.root / "ledger" / f"{split}.jsonl"
 
@@ -74,6 +101,9 @@ class DataDir:
         if not isinstance(names := read_json(self.prepared(self.splits_file)).get("splits"), list):
             raise RecipeError(f"{self.splits_file} names no splits. Remove it, and run `recipe-guard prepare` again.")
         return names
+
+    def corpora(self) -> Corpora:
+        return dict(read_json(self.splits_file).get("corpora", {})) if self.splits_file.exists() else {}
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

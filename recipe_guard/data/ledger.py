@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recipe_guard.common.budget import Amount, over_budget
+from recipe_guard.common.errors import UsageError
 from recipe_guard.common.faults import Status, Verdict, rejected
 from recipe_guard.common.files import FORMAT_VERSION, Json, read_prepared_rows, write_jsonl
-from recipe_guard.data.layout import DataDir
+from recipe_guard.common.mixture import label_of, own_id
+from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 
 STATUSES: tuple[Status, ...] = ("kept", "repaired", "rejected")
 _EXAMPLES_PER_CAUSE = 3
@@ -31,6 +33,7 @@ class Row:
     code: str = ""
     detail: str = ""
     requested: bool = False
+    corpus: str = ""  # in train, if that has several
 
     def record(self, stage: str, verdict: Verdict) -> None:
         """A rejection stands, and replaces a repair."""
@@ -41,6 +44,8 @@ class Row:
 
     def to_json(self) -> Json:
         row = {"id": self.id, "status": self.status, "seconds": round(self.seconds, 4), "source": self.source}
+        if self.corpus:
+            row["corpus"] = self.corpus
         if self.status != "kept":
             row |= {"stage": self.stage, "code": self.code, "detail": self.detail, "requested": self.requested}
         return row | {"format_version": FORMAT_VERSION}
@@ -58,10 +63,11 @@ def read_ledger(path: Path) -> Iterator[Row]:
 
 
 class Tally:
-    """The totals of a split, and a few examples of each cause."""
+    """The totals of a split and of each of its corpora, and a few examples of each cause."""
 
     def __init__(self, split: str, rows: Iterable[Row] = ()) -> None:
         self.split = split
+        self._by_corpus: dict[str, Tally] = {}
         self.total = Amount()
         self.by_status = {status: Amount() for status in STATUSES}
         self.by_cause: dict[tuple[str, Status, str], Amount] = defaultdict(Amount)
@@ -71,6 +77,17 @@ class Tally:
             self.add(row)
 
     def add(self, row: Row) -> None:
+        self._count(row)
+        if row.corpus:
+            if row.corpus not in self._by_corpus:
+                self._by_corpus[row.corpus] = Tally(label_of(self.split, row.corpus))
+            self._by_corpus[row.corpus]._count(row)
+
+    def by_corpus(self) -> list["Tally"]:
+        """Each has a budget of its own, so that a large corpus cannot hide a small broken one."""
+        return list(self._by_corpus.values()) or [self]
+
+    def _count(self, row: Row) -> None:
         self.total.add(row.seconds)
         self.by_status[row.status].add(row.seconds)
         if row.requested:
@@ -105,6 +122,20 @@ class Tally:
             return f"{self.split}: nothing is left of its {self.total}."
         unasked = Amount(lost.utterances - self.requested.utterances, lost.seconds - self.requested.seconds)
         return over_budget(self.split, unasked, self.total, max_rejected)
+
+
+def excluded_ids(data: DataDir, listed: frozenset[str]) -> frozenset[str]:
+    """Those of --exclude as the ledger has them. An id needs the name of its corpus only if two have that id."""
+    if not (listed and (corpora := data.corpora())):
+        return listed
+    meant = defaultdict(list)
+    for row in (row for split in data.splits() if split in FILTERED_SPLITS for row in read_ledger(data.ledger(split))):
+        if (name := row.id if row.id in listed else own_id(row.id, corpora)) in listed:
+            meant[name].append(row.id)
+    for name, ids in meant.items():
+        if len(ids) > 1 and name not in ids:
+            raise UsageError(f"--exclude lists {name}, which several corpora have. Write {' or '.join(ids)}.")
+    return frozenset(name if name in meant[name] or not meant[name] else meant[name][0] for name in listed)
 
 
 def lasting_rejections(data: DataDir, split: str) -> dict[str, Verdict]:

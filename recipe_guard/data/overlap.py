@@ -13,6 +13,7 @@ import numpy as np
 from recipe_guard.common.faults import Unusable
 from recipe_guard.common.features import num_frames
 from recipe_guard.common.files import Json, file_digest, read_jsonl
+from recipe_guard.common.mixture import Corpora, own_id
 from recipe_guard.data.audio.fbank import fbank_of_audio
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.audio.waveform import track_of
@@ -40,7 +41,10 @@ def shared_audio(scored: DataDir, split: str, prepared: DataDir, other: str = "t
     if not (scored.cuts(split).exists() and prepared.cuts(other).exists()):
         return {}
     rows = read_ledger(prepared.ledger(other)) if prepared.ledger(other).exists() else ()
-    unused, index = {row.id for row in rows if row.status == "rejected"}, AudioIndex(scored, [split])
+    unused, index = (
+        {row.id for row in rows if row.status == "rejected"},
+        AudioIndex(scored, [split], prepared.corpora()),
+    )
     used = (cut for cut in read_jsonl(prepared.cuts(other)) if cut["id"] not in unused)
     return {twin.id: cut["id"] for cut in used for twin in index.twins_of(cut)}
 
@@ -48,7 +52,9 @@ def shared_audio(scored: DataDir, split: str, prepared: DataDir, other: str = "t
 class AudioIndex:
     """The cuts of some prepared splits, to be found by their audio."""
 
-    def __init__(self, data: DataDir, splits: Iterable[str]) -> None:
+    def __init__(self, data: DataDir, splits: Iterable[str], corpora: Corpora) -> None:
+        """`corpora` are those of the cuts that will be looked for."""
+        self._corpora = corpora
         self._by_hash: dict[str, list[Twin]] = defaultdict(list)
         self._by_id: dict[str, list[Twin]] = defaultdict(list)
         self._by_look: dict[object, list[Twin]] = defaultdict(list)
@@ -59,7 +65,8 @@ class AudioIndex:
             for cut in filter(text_of, read_jsonl(data.cuts(split))):  # silence is the same everywhere
                 twin = Twin(split, cut["id"], cut)
                 self._by_hash[audio_hash_of(cut) or cut["id"]].append(twin)
-                self._by_id[cut["id"]].append(twin)
+                for name in {cut["id"], own_id(cut["id"], corpora)}:
+                    self._by_id[name].append(twin)
                 self._by_look[_look(cut)].append(twin)
                 if path := track_of(cut):
                     self._by_recording[cut["recording"]["num_samples"], _is_whole(cut)][path].append(twin)
@@ -82,7 +89,8 @@ class AudioIndex:
         """As features, in a shard or at another level; and under the same id and transcript, through any codec."""
         lookalikes = self._by_look.get(_look(cut), [])
         lookalikes = lookalikes if len(lookalikes) <= _MOST_LOOKALIKES else []
-        namesakes = [twin for twin in self._by_id.get(cut["id"], []) if _look(twin.cut)[0] == _look(cut)[0]]
+        namesakes = self._by_id.get(own_id(cut["id"], self._corpora), [])
+        namesakes = [twin for twin in namesakes if _look(twin.cut)[0] == _look(cut)[0]]
         if lookalikes or namesakes:
             with suppress(Unusable):  # whoever needs its features tells of that
                 features = _features(cut)

@@ -12,7 +12,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ import orjson
 from recipe_guard.common.console import plural, some
 from recipe_guard.common.errors import RecipeError, first_line
 from recipe_guard.common.faults import Fault
-from recipe_guard.common.files import Json, file_digest, numbered_lines, read_json
+from recipe_guard.common.files import Json, file_digest, numbered_lines, read_json, write_json
 from recipe_guard.data.layout import DataDir
 from recipe_guard.runtime.activity import READING, doing
 
@@ -59,6 +59,7 @@ class Shard:
 
     cuts: Path
     fields: Mapping[str, Path]
+    id_prefix: str = ""  # that its cuts have gained in preparation, as one of several corpora
 
     def read(self, indices: Iterable[int]) -> Iterator[Any]:
         """For each of the rising `indices`, lhotse's cut with its data attached, or a `Damage`."""
@@ -72,6 +73,8 @@ class Shard:
                 try:
                     with doing(READING, [f"{self.cuts}:{wanted + 1}"], next(iter(self.fields.values()), self.cuts)):
                         cut = next(cut for index, cut in cuts if index == wanted)
+                    for named in (cut, *cut.supervisions) if self.id_prefix else ():
+                        named.id = self.id_prefix + named.id
                 except Exception as error:  # tar, gzip and JSON each fail in ways of their own
                     # Where a file stops between two entries, lhotse stops too, and says nothing.
                     cause = "it ends too soon" if isinstance(error, StopIteration) else first_line(error)
@@ -298,9 +301,10 @@ class IndexedShard:
     version: str  # of the manifest
     count: int  # no cut from here on is used
     skipped: list[int]  # nor are these: import rejected them, changed them or moved them to dev
+    id_prefix: str = ""
 
     def shard(self, folder: Path) -> Shard:
-        return Shard(folder / self.cuts, {self.field: folder / self.tar})
+        return Shard(folder / self.cuts, {self.field: folder / self.tar}, self.id_prefix)
 
 
 @dataclass(frozen=True)
@@ -311,6 +315,10 @@ class Index:
     seconds: float
     shards: list[IndexedShard]
     unwritten: list[Fault]  # their features could not be read
+
+    def save(self, data: DataDir) -> None:
+        shards = [{key: value for key, value in asdict(shard).items() if value != ""} for shard in self.shards]
+        write_json(data.shar_index, asdict(self) | {"shards": shards})
 
     @classmethod
     def load(cls, data: DataDir) -> "Index":

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from recipe_guard.common.budget import Amount
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.faults import Fault, Verdict
 from recipe_guard.common.features import num_frames, unperturbed
 from recipe_guard.common.limits import Limits
+from recipe_guard.common.mixture import Mixture, corpus_of, label_of
 from recipe_guard.experiment.provenance import Provenance
 from recipe_guard.guards.stop_rules import StopRules
 from recipe_guard.models.tokenizer import Tokenizer
@@ -45,13 +46,24 @@ class CutFilter:
         for fault in faults:
             self.left_out.setdefault(fault.id, fault)
 
-    def account_for(self, split: str, used: Amount, rules: StopRules, version: str) -> None:
+    def account_for(
+        self, split: str, used: Amount, rules: StopRules, version: str, mixture: Mixture | None = None
+    ) -> None:
         """Charge to the split's budget what was left out since the last call. `version` changes when the data does."""
         faults, self.left_out = list(self.left_out.values()), {}
+        corpora = mixture.sizes if mixture and mixture.corpora else {}
+        rules.totals.corpora |= {name: replace(size) for name, size in corpora.items()}
+        for fault in faults:
+            if name := corpus_of(fault.id, corpora):
+                rules.totals.corpora[name].add(fault.seconds)
         count = used.utterances + len(faults)
         total = rules.totals.expected.get(split, Amount())  # a script may have several loaders for a split
         total.add(used.seconds + sum(fault.seconds for fault in faults), count)
         rules.expect(split, total, faults, version)
-        if not used.utterances:
-            raise RecipeError(f"{split}: no cut is left to use, of {count:,}. {rules.events.folder} says why.")
-        log.info(f"{split}: using {used} of {count:,}.")
+        for name, size in (corpora or {"": used}).items():
+            label, given = label_of(split, name), rules.totals.corpora[name].utterances if name else count
+            if not size.utterances:
+                raise RecipeError(f"{label}: no cut is left to use, of {given:,}. {rules.events.folder} says why.")
+            log.info(f"{label}: using {size} of {given:,}.")
+        for line in mixture.describe() if mixture else ():
+            log.info(line)

@@ -9,6 +9,7 @@ from recipe_guard.common.budget import Amount, over_budget
 from recipe_guard.common.console import plural, some
 from recipe_guard.common.faults import Fault
 from recipe_guard.common.files import Json, digest
+from recipe_guard.common.mixture import corpus_of, label_of
 
 _FEWEST_TO_ESTIMATE_FROM = 1000
 
@@ -81,6 +82,8 @@ class Totals:
         self.counts = Counts()
         self.rejected: dict[str, dict[str, Fault]] = defaultdict(dict)
         self.expected: dict[str, Amount] = {}
+        self.corpora: dict[str, Amount] = {}  # the size of each, if train has several
+        self.drawn = Counter[str]()  # utterances of each of those, over all epochs
         self.best_on_dev: dict[str, float] = {}  # by measure
         self._seen: dict[str, dict[str, float]] = defaultdict(dict)  # seconds by id, where the size is not known
         self._versions: dict[str, list[str]] = defaultdict(list)  # of each split's data
@@ -103,6 +106,8 @@ class Totals:
     def add(self, split: str, outcome: Outcome) -> None:
         for name, _ in outcome.used:  # its file may have been repaired, or come back
             self.rejected[split].pop(name, None)
+        if self.corpora and split == "train":
+            self.drawn.update(corpus_of(name, self.corpora) for name, _ in outcome.used)
         self.reject(split, outcome.faults)
         self.counts.splits += len(outcome.too_big)
         if split not in self.expected:
@@ -113,9 +118,11 @@ class Totals:
         if split not in self.expected and total.utterances < (1 if is_final else _FEWEST_TO_ESTIMATE_FROM):
             return None
         faults = [fault for fault in self.rejected[split].values() if not fault.requested]
-        reason = over_budget(split, Amount(len(faults), sum(fault.seconds for fault in faults)), total, max_rejected)
-        causes = ", ".join(f"{count} {code}" for code, count in Counter(f.code for f in faults).most_common())
-        return reason and f"{reason} The causes: {causes}"
+        for corpus, size in self.corpora.items() if split == "train" else ():
+            own = [fault for fault in faults if corpus_of(fault.id, self.corpora) == corpus]
+            if reason := _why_too_many(label_of(split, corpus), own, size, max_rejected):
+                return reason
+        return _why_too_many(split, faults, total, max_rejected)
 
     def summary(self) -> str:
         counts = self.counts
@@ -133,6 +140,9 @@ class Totals:
             lines.append(f"Skipped because the model failed on them: {skipped}.")
         if len(lines) == 1:
             lines.append("No utterance was left out.")
+        if total := self.drawn.total():
+            drawn = (f"{count:,} ({count / total:.1%}) from {name}" for name, count in sorted(self.drawn.items()))
+            lines.insert(1, f"Drawn: {', '.join(drawn)}.")
         notes = {
             "Steps that made no update because they failed": counts.failed_steps,
             "Steps skipped to lower the fp16 scale": counts.overflows,
@@ -145,12 +155,12 @@ class Totals:
         rejected = {split: [asdict(fault) for fault in faults.values()] for split, faults in self.rejected.items()}
         seen = {split: asdict(self._most_seen(split)) for split in self._seen_before | self._seen}
         state = {"counts": asdict(self.counts), "rejected": rejected, "seen": seen, "versions": dict(self._versions)}
-        return state | {"best_on_dev": dict(self.best_on_dev)}
+        return state | {"best_on_dev": dict(self.best_on_dev)} | ({"drawn": dict(self.drawn)} if self.drawn else {})
 
     def load_state_dict(self, state: Json) -> None:
         self.counts, self.best_on_dev = Counts(**state["counts"]), dict(state.get("best_on_dev", {}))
         self._seen_before = {split: Amount(**amount) for split, amount in state["seen"].items()}
-        self._versions_before = state.get("versions", {})
+        self._versions_before, self.drawn = state.get("versions", {}), Counter(state.get("drawn", {}))
         for split, faults in state["rejected"].items():
             earlier = {fault["id"]: Fault(**fault) for fault in faults if fault["id"] not in self.rejected[split]}
             self.rejected[split] |= earlier
@@ -167,6 +177,12 @@ class Totals:
             self.best_on_dev.clear()
             for name in self._unconfirmed.pop(split, ()):
                 self.rejected[split].pop(name, None)
+
+
+def _why_too_many(label: str, faults: Sequence[Fault], total: Amount, max_rejected: float) -> str | None:
+    reason = over_budget(label, Amount(len(faults), sum(fault.seconds for fault in faults)), total, max_rejected)
+    causes = ", ".join(f"{count} {code}" for code, count in Counter(fault.code for fault in faults).most_common())
+    return reason and f"{reason} The causes: {causes}"
 
 
 def _amount(utterances: int, seconds: float) -> str:

@@ -224,12 +224,12 @@ class SharLoader(DataLoader[Any]):
             self._start(self.epoch + 1, [])
         readers = self._readers()
         if not self._planned or self._planned[2][:2] != readers:
-            earlier, wanted = list(self._legs), self._catalog.usable.copy()
+            earlier, streams = list(self._legs), self._catalog.streams(self._batching, self.epoch)
             current = earlier.pop() if earlier and earlier[-1][:2] == readers else _Leg(*readers, steps=0)
-            plan_for = partial(Plan, self._catalog, wanted, self._batching, self.epoch)
             for leg in earlier:
-                wanted[plan_for(leg.ranks, leg.workers).rows_before(leg.steps)] = False
-            self._planned = plan_for(*readers), earlier, current
+                plan = Plan(self._catalog, streams, self._batching, self.epoch, leg.ranks, leg.workers)
+                streams = plan.streams_after(leg.steps)
+            self._planned = Plan(self._catalog, streams, self._batching, self.epoch, *readers), earlier, current
         return self._planned
 
     def _report(self, faults: list[Fault], batch: Any) -> Any:

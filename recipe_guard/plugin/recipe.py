@@ -7,7 +7,7 @@ import math
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import click
 from recipe_guard.common.errors import UsageError
 from recipe_guard.common.files import numbered_lines
 from recipe_guard.common.history import read_history
+from recipe_guard.common.mixture import Mixture
 from recipe_guard.common.options import POSITIVE, Folders, as_flags, flag_of
 from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
@@ -85,6 +86,7 @@ class Recipe:
             planned = PlannedFlags.of_base(finetuning, options.size, self._train_script, data.prepared(data.bpe_model))
         else:
             planned = PlannedFlags.of_size(options.size, plan, known, flags)
+        plan = replace(plan, seconds=plan.seconds * self._stretch())
 
         for_exec: Flags = {"--train-cuts": data.train_manifests(), "--dev-cuts": data.cuts("dev")}
         for_exec["--limits"] = data.prepared(data.limits)
@@ -193,6 +195,14 @@ class Recipe:
     @cached_property
     def _seconds(self) -> list[float]:
         return [row.seconds for row in read_ledger(self._data.ledger("train")) if row.status != "rejected"]
+
+    def _stretch(self) -> float:
+        """How the weights of several corpora change the hours of an epoch."""
+        mixture = Mixture(self._data.corpora())
+        for number, row in enumerate(read_ledger(self._data.ledger("train")) if mixture.shares else ()):
+            if row.status != "rejected":
+                mixture.add(number, row.id, row.seconds)
+        return mixture.stretch
 
     def _resumption(self, known: Flags) -> tuple[Flags, Checkpoint]:
         """The flags that resume, and what the checkpoint says of its run."""

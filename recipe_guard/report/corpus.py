@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from recipe_guard.common.budget import Amount
 from recipe_guard.common.files import read_json, read_jsonl
 from recipe_guard.common.limits import THRESHOLDS, Limits, Threshold, flag_of
+from recipe_guard.common.mixture import label_of, shares_of
 from recipe_guard.data.cut_table import text_of
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.ledger import Row, Tally, read_ledger
@@ -36,6 +37,7 @@ class Spread:
 @dataclass(frozen=True)
 class Cause:
     split: str
+    label: str  # with the corpus
     stage: str
     status: str
     code: str
@@ -44,15 +46,23 @@ class Cause:
 
 
 class SplitSummary:
-    def __init__(self, name: str, rows: Iterable[Row], left_out: Collection[str], excluded: Collection[str]) -> None:
+    def __init__(
+        self, name: str, rows: Iterable[Row], left_out: Collection[str], excluded: Collection[str], corpus: str = ""
+    ) -> None:
         """`left_out` holds the ids that the training guards named, and `excluded` those of --exclude."""
+        self.label = label_of(name, corpus)
         self.name, self.tally, self.durations = name, Tally(name), Spread()
         self.rejected_ids: set[str] = set()
         self.lost_at: dict[str, Amount] = defaultdict(Amount)  # by stage, "training" being one
         self.causes: dict[tuple[str, str, str], Cause] = {}
+        self.corpora: dict[str, SplitSummary] = {}  # of a train that has several
         for row in rows:
             row.requested |= row.status == "rejected" and row.id in excluded
             self._add(row, row.id in left_out)
+            if row.corpus:
+                if row.corpus not in self.corpora:
+                    self.corpora[row.corpus] = SplitSummary(name, (), (), (), row.corpus)
+                self.corpora[row.corpus]._add(row, row.id in left_out)
 
     def _add(self, row: Row, is_left_out: bool) -> None:
         self.tally.add(row)
@@ -64,7 +74,7 @@ class SplitSummary:
             self.lost_at["training"].add(row.seconds)
         if row.status != "kept":
             if (key := (row.stage, row.status, row.code)) not in self.causes:
-                self.causes[key] = Cause(self.name, *key, self.tally.by_cause[key], [])
+                self.causes[key] = Cause(self.name, self.label, *key, self.tally.by_cause[key], [])
             if len(examples := self.causes[key].examples) < _EXAMPLES:
                 examples.append(row)
 
@@ -89,11 +99,21 @@ class Corpus:
     limits: Limits | None = None
     limit_costs: list[tuple[str, Threshold, Amount]] = field(default_factory=list)  # each with its flag
     token_rates: Spread = field(default_factory=Spread)
+    shares: dict[str, float] = field(default_factory=dict)  # that --train-weight gives to the corpora of train
+
+    @property
+    def parts(self) -> list[tuple[SplitSummary, float | None]]:
+        """Each split, or each of its corpora, with its share of what training draws."""
+        return [
+            (part, self.shares.get(name))
+            for split in self.splits.values()
+            for name, part in (split.corpora or {"": split}).items()
+        ]
 
     @property
     def causes(self) -> list[Cause]:
         """Rejections before repairs, and the commonest first."""
-        causes = (cause for split in self.splits.values() for cause in split.causes.values())
+        causes = (cause for part, _ in self.parts for cause in part.causes.values())
         return sorted(causes, key=lambda cause: (cause.status != "rejected", -cause.amount.utterances))
 
 
@@ -110,6 +130,7 @@ def read_corpus(data: DataDir, left_out: Mapping[str, Collection[str]], damage: 
                 cost = Amount(int(stored[name]["utterances"]), 3600.0 * stored[name]["hours"])
                 corpus.limit_costs.append((flag_of(name), getattr(corpus.limits, name), cost))
     with damage.reading(data.splits_file):
+        corpus.shares = shares_of(data.corpora())
         for name in data.splits():
             excluded = corpus.limits.excluded if corpus.limits and name in FILTERED_SPLITS else ()
             with damage.reading(data.ledger(name)):

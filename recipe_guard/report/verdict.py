@@ -83,7 +83,8 @@ def _over_budget(facts: Facts, max_rejected: float) -> list[str]:
     got_past = facts.failed_stage != "prepare" and (facts.failed_stage or facts.has_trained or facts.scores)
     if got_past or not facts.corpus:
         return []
-    return [reason for split in facts.corpus.splits.values() if (reason := split.tally.reason_to_stop(max_rejected))]
+    tallies = (tally for split in facts.corpus.splits.values() for tally in split.tally.by_corpus())
+    return [reason for tally in tallies if (reason := tally.reason_to_stop(max_rejected))]
 
 
 def _unfinished_preparation(facts: Facts) -> list[str]:

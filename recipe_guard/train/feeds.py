@@ -14,6 +14,7 @@ from recipe_guard.common.batch import Batch
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.faults import Fault
 from recipe_guard.common.files import Json, digest, file_digest
+from recipe_guard.common.mixture import Corpora, Mixture
 from recipe_guard.data.cut_table import CutTable, audio_hash_of, source_of, text_of
 from recipe_guard.data.foreign_cuts import build_cut, is_in_a_shard
 from recipe_guard.data.layout import DataDir
@@ -66,15 +67,16 @@ class UsedCuts:
 class ManifestFeed:
     readers = 1  # how many fill their buckets apart from each other. One plan serves all ranks
 
-    def __init__(self, table: CutTable, loading: Loading) -> None:
+    def __init__(self, table: CutTable, loading: Loading, corpora: Corpora | None = None) -> None:
         self._table, self._loading, self.seconds = table, loading, sum(table.seconds)
+        self.mixture = Mixture(corpora or {})
 
     @classmethod
     def of_train(cls, data: DataDir, loading: Loading) -> "ManifestFeed":
         table = CutTable.read(*data.train_manifests())
         if any(map(is_in_a_shard, table.lines)):
             raise UsageError(f"{data.root} was prepared to train from your shards where they lie. Pass --shar true.")
-        return cls(table, loading)
+        return cls(table, loading, data.corpora())
 
     def select(self, cut_filter: CutFilter) -> UsedCuts:
         """Choose the cuts to use. The other methods come after this one."""
@@ -85,12 +87,14 @@ class ManifestFeed:
             if count is not None:
                 rows.append(row)
                 token_counts.append(count)
+                self.mixture.add(row, name, table.seconds[row])
         self.used = UsedCuts(rows, [table.seconds[row] for row in rows], token_counts, table.texts.__getitem__)
         return self.used
 
     def fingerprint(self) -> str:
         """Of all that the order of an epoch depends on, beside the buckets and the seed."""
-        return digest([self._table.ids[row] for row in self.used.rows], self.used.seconds)
+        ids = [self._table.ids[row] for row in self.used.rows]
+        return digest(ids, self.used.seconds, *self.mixture.shares.values())
 
     def sample_features(self, count: int) -> list[torch.Tensor]:
         """Of about `count` cuts from all over the table."""
@@ -102,13 +106,14 @@ class ManifestFeed:
 
     def count_batches(self, buckets: Buckets) -> int:
         """In an epoch, of all ranks together."""
-        return buckets.count_batches(self.used.seconds)
+        return buckets.count_batches([self._table.seconds[row] for row in self._rows_of(1)])
 
     def rest_of_epoch(
         self, buckets: Buckets, position: Position, augmentation: Augmentation | None
     ) -> tuple[Iterable[Batch | None], int]:
         """This rank's steps from `position` on, and the number of batches in the whole epoch, of all ranks."""
-        plan = self._plan(buckets, f"{self._loading.seed}-{position.epoch}")
+        seed = f"{self._loading.seed}-{position.epoch}"
+        plan = buckets.batches(self._rows_of(position.epoch), self._table.seconds, seed)
         return self._load(plan[position.batches_done :], augmentation), len(plan)
 
     def bookmark(self) -> None:
@@ -116,10 +121,12 @@ class ManifestFeed:
 
     def unaugmented(self, buckets: Buckets) -> Iterable[Batch | None]:
         """The same batches each time, for validation."""
-        return self._load(self._plan(buckets, ""), None)
+        return self._load(buckets.batches(self.used.rows, self._table.seconds, ""), None)
 
-    def _plan(self, buckets: Buckets, seed: str) -> list[list[int]]:
-        return buckets.batches(self.used.rows, self._table.seconds, seed)
+    def _rows_of(self, epoch: int) -> Sequence[int]:
+        if not self.mixture.shares:
+            return self.used.rows
+        return [int(row) for stream in self.mixture.streams(epoch, self._loading.seed) for row in stream]
 
     def _load(self, plan: Sequence[list[int]], augmentation: Augmentation | None) -> Iterable[Batch | None]:
         """This rank's share. Where the batches do not go round, it gets None rather than a duplicate."""
@@ -131,7 +138,7 @@ class ManifestFeed:
 
 class SharFeed:
     def __init__(self, data: DataDir, loading: Loading, buffer_size: int) -> None:
-        self._index, self._folder = Index.load(data), data.shar
+        self._index, self._folder, self._corpora = Index.load(data), data.shar, data.corpora()
         self._loading, self._buffer_size = loading, buffer_size
         self.seconds, self.readers = self._index.seconds, loading.ranks.world_size * max(loading.workers, 1)
         self._loader: SharLoader | None = None
@@ -147,23 +154,26 @@ class SharFeed:
             if not found.lists_all:  # if the tar breaks off too, only the index knows that there were more cuts
                 damage, known = Damage(f"{manifest} and its tar both break off"), len(found.cuts) + len(found.unlisted)
                 seconds = self.seconds / sum(each.count - len(each.skipped) for each in entries)
-                nameless.extend(damage.fault(f"{manifest}:{n + 1}", seconds) for n in sorted(ours) if n >= known)
+                places = (f"{entry.id_prefix}{manifest}:{n + 1}" for n in sorted(ours) if n >= known)
+                nameless.extend(damage.fault(place, seconds) for place in places)
             elif file_digest(manifest) != entry.version:
                 raise RecipeError(f"{manifest} has changed. Run `recipe-guard prepare --shar true` again.")
             for index, cut in enumerate(found.cuts):
-                facts = _name_of(cut), cut["duration"], text_of(cut), partial(source_of, cut), audio_hash_of(cut)
-                counts.append(cut_filter.count_tokens(*facts) if index in ours else None)
+                facts = cut["duration"], text_of(cut), partial(source_of, cut), audio_hash_of(cut)
+                name = entry.id_prefix + _name_of(cut)
+                counts.append(cut_filter.count_tokens(name, *facts) if index in ours else None)
             token_counts.extend(count or 0 for count in counts)
             return [count is not None for count in counts]
 
-        self._catalog = catalog = Catalog(shards, choose, _name_of)
+        self._catalog = catalog = Catalog(shards, choose, _name_of, self._corpora)
+        self.mixture = catalog.mixture
         cut_filter.leave_out(*catalog.lost, *nameless, *self._index.unwritten)
         rows = np.flatnonzero(catalog.usable)
         columns = array("q", rows), array("d", catalog.seconds[rows]), array("i", np.asarray(token_counts)[rows])
         return UsedCuts(*columns, lambda row: text_of(catalog.listed(row)))
 
     def fingerprint(self) -> str:
-        return digest(self._catalog.fingerprint, self._buffer_size)
+        return digest(self._catalog.fingerprint, self._buffer_size, *self.mixture.shares.values())
 
     def sample_features(self, count: int) -> list[torch.Tensor]:
         """From the front of a few shards, which is all that is cheap to reach."""
@@ -177,8 +187,8 @@ class SharFeed:
         return samples
 
     def count_batches(self, buckets: Buckets) -> int:
-        ranks = self._loading.ranks.world_size
-        plan = Plan(self._catalog, self._catalog.usable, self._batching(buckets), 1, ranks, self.readers // ranks)
+        ranks, batching = self._loading.ranks.world_size, self._batching(buckets)
+        plan = Plan(self._catalog, self._catalog.streams(batching, 1), batching, 1, ranks, self.readers // ranks)
         return plan.steps * ranks
 
     def rest_of_epoch(

@@ -102,6 +102,8 @@ class Run:
             self._restore(latest, resumed)
 
         self.train = self._select("train", self.feed, data)
+        self._plan = replace(self._plan, seconds=self._plan.seconds * self.feed.mixture.stretch)
+        self._provenance.options |= self.feed.mixture.weighting
         if not resumed:
             self.trainee.meet_the_data(self.feed.sample_features)
         self.dev = ManifestFeed(CutTable.read(data.cuts("dev")), loading) if data.cuts("dev").exists() else None
@@ -121,7 +123,7 @@ class Run:
         cut_filter.kept = self._provenance if split == "train" else self._dev_cuts
         used = feed.select(cut_filter)
         amount = Amount(len(used.rows), sum(used.seconds))
-        cut_filter.account_for(split, amount, self.guard.rules, digest(self._manifests))
+        cut_filter.account_for(split, amount, self.guard.rules, digest(self._manifests), feed.mixture)
         return used
 
     def _build(self) -> None:
@@ -177,12 +179,13 @@ class Run:
     def _plan_batches(self, stored: dict[str, Any] | None) -> None:
         """What `auto` chose once is kept, so that a resumed run carries on as it began."""
         options, seconds = self.options, self.train.seconds
+        epoch_seconds = sum(seconds) * self.feed.mixture.stretch
         self._batching = digest(self.feed.fingerprint(), options.max_duration, options.num_buckets, options.seed)
         require_same(self.ranks, "cuts, batching or workers", (self._batching, self.feed.readers))
         if stored and stored["batching"] == self._batching:
             self.buckets = self._scanned(Buckets(tuple(stored["bounds"]), tuple(stored["sizes"])), shrink=False)
         else:
-            most = options.max_duration or replace(self._plan, seconds=sum(seconds)).batch_seconds
+            most = options.max_duration or replace(self._plan, seconds=epoch_seconds).batch_seconds
             buckets = Buckets.with_long_cuts_apart(seconds, most, options.num_buckets, self.feed.readers)
             self.buckets = self._scanned(buckets, shrink=options.max_duration is None)
             if stored and self.position.batches_done:
@@ -191,7 +194,7 @@ class Run:
         batches = self.feed.count_batches(self.buckets)
         self._steps_per_epoch = -(-batches // self.ranks.world_size)
         self.objective.usual_frames = (
-            stored["usual_frames"] if stored else _OUTPUT_FRAMES_PER_SECOND * sum(seconds) / batches
+            stored["usual_frames"] if stored else _OUTPUT_FRAMES_PER_SECOND * epoch_seconds / batches
         )
 
     def _scanned(self, buckets: Buckets, shrink: bool) -> Buckets:

@@ -225,7 +225,7 @@ def test_audio_from_parquet_is_unpacked_once_and_goes_with_its_shard(tmp_path):
 
 def test_further_test_sets_are_named_after_their_files(tmp_path):
     files = ["first", "other.tsv", "noisy.json", "my_supervisions_eval.jsonl.gz", "clean-00000-of-00002.parquet"]
-    splits = name_splits(tmp_path, None, [write(tmp_path / name, []) for name in files])
+    splits = name_splits([tmp_path], None, [write(tmp_path / name, []) for name in files])
     assert list(splits) == ["train", "test", "other", "noisy", "eval", "clean"]
 
 

@@ -12,6 +12,7 @@ from recipe_guard.cli import cli
 
 RELEASED = json.loads(Path(__file__).with_name("interface_0.1.0.json").read_text())
 SWITCHES_NOW_AUTO = ("--use-fp16", "--use-bf16", "--allow-pipes", "--normalize-text")
+MAY_NOW_REPEAT = {"--train"}
 DEFAULT_MAY_BE_AUTO = (*SWITCHES_NOW_AUTO, "--beam-size")  # see CHANGELOG.md
 
 
@@ -21,7 +22,7 @@ def test_a_command_takes_what_it_took(name):
     today, released = parameters_of(cli.commands[subcommand] if subcommand else cli), RELEASED[name]
     assert released.keys() - today.keys() == set()
     for flag, then in released.items():
-        assert arity_of(today[flag]) == then["arity"], flag
+        assert arity_of(today[flag]) == ("many" if flag in MAY_NOW_REPEAT else then["arity"]), flag
         assert [value for value in then["accepts"].split() if not accepts(today[flag], value)] == [], flag
         if flag not in DEFAULT_MAY_BE_AUTO:
             assert default_of(today[flag]) == then["default"], flag

@@ -58,7 +58,8 @@ def server(monkeypatch):
 
 
 def get(folder):
-    root = librispeech._get(folder, ["dev-clean"])
+    root = librispeech._root(folder, ["dev-clean"])
+    librispeech._get(root, ["dev-clean"], librispeech._ARCHIVES)
     return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 

@@ -57,7 +57,7 @@ def test_the_demo_then_a_users_own_data(tmp_path):
         ("run.sh --stage 2 --root x", "unknown option --root"),
         ("prepare.sh --exp-dir x", "unknown option --exp-dir"),
         ("run.sh --train --dev x", "--train needs a value"),
-        ("run.sh --train=a --train=b", "--train takes one value"),
+        ("run.sh --train=a --dev=a --dev=b", "--dev takes one value"),
         ("prepare.sh --vocab-size=30 --vocab_size=40", "--vocab_size takes one value"),
         ("run.sh --stage 1 -- --base-lr=0.1 --base-lr 0.2", "--base-lr takes one value"),
         ("run.sh stray", "expected an option"),
@@ -87,7 +87,7 @@ def test_bad_usage_exits_2_and_writes_nothing(tmp_path, arguments, message):
         ("NUM_EPOCHS=2", "sets NUM_EPOCHS, which is not an option"),
         ("train_flag=(--base-lr 1)", "sets train_flag, which is not an option"),
         ("shar=yes", "shar must be true or false"),
-        ("train=(a b)", "train takes one value"),
+        ("dev=(a b)", "dev takes one value"),
         ("top=nowhere; dev=$top/dev; export MY_SETTING=1; num_epochs=2", "nowhere/dev' does not exist"),
     ],
 )

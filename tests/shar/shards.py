@@ -1,12 +1,17 @@
-"""Shar that lhotse itself writes, and ways to damage it."""
+"""Shar that lhotse itself writes, ways to damage it, and watching what is trained on."""
 
 import itertools
 import os
+import signal
+from functools import partial
 
 import numpy as np
 from builders import RATE, wav
+from commands import rank_environments, start
 from lhotse import CutSet, MonoCut, Recording, SupervisionSegment
 from lhotse.shar import SharWriter
+
+QUICK = ("--shar", "true", "--num-epochs", 1, "--max-duration", 8, "--tensorboard", "false")
 
 
 def write_shar(folder, cuts, sizes, **fields):
@@ -44,3 +49,28 @@ def swap(first, second):
 
 def ids_in(manifest):
     return [cut.id for cut in CutSet.from_file(manifest)]
+
+
+def _watch(folder, stop_at=None):
+    """Write down each step's cuts, and leave as on SIGTERM after `stop_at` steps."""
+    from recipe_guard.guards.guard import Guard
+
+    step, path = Guard.step, folder / f"steps-{os.environ.get('RANK', 0)}"
+
+    def watched(self, batch):
+        with path.open("a") as file:
+            print(*(batch or {}).get("cut_ids", ()), file=file)
+        if len(path.read_text().splitlines()) == stop_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(self, batch)
+
+    Guard.step = watched
+
+
+def train(data, exp, *flags, world_size=1, stop_at=None, code=0):
+    """What rank 0 printed, and the ids that have been trained on in `exp`."""
+    exp.mkdir(exist_ok=True)
+    command = ("train", "--data-dir", data, "--exp-dir", exp, *QUICK, *flags)
+    ranks = [start(*command, env=env, setup=partial(_watch, exp, stop_at)) for env in rank_environments(world_size)]
+    done = [rank.wait().expecting(code) for rank in ranks]
+    return done[0].err, [name for path in sorted(exp.glob("steps-*")) for name in path.read_text().split()]

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 from collections import Counter
 from functools import partial
 
@@ -10,18 +9,16 @@ import builders as b
 import numpy as np
 import pytest
 from builders import assert_same_weights, blamed, cuts, ledger, speech_dir, spoil, verdicts, weights
-from commands import rank_environments, script, start
+from commands import script
 from in_process import run
 from lhotse import CutSet, Fbank, FbankConfig
 from lhotse.utils import fastcopy
-from shards import ids_in, swap, truncate, write_shar
+from shards import QUICK, ids_in, swap, train, truncate, write_shar
 
 from recipe_guard.common.files import read_jsonl, write_jsonl
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import build_cut
 from recipe_guard.loading.loader import load_features
-
-QUICK = ("--shar", "true", "--num-epochs", 1, "--max-duration", 8, "--tensorboard", "false")
 
 
 @pytest.fixture(scope="module")
@@ -36,31 +33,6 @@ def sharded(once, prepared):
 @pytest.fixture
 def data(sharded, tmp_path):
     return shutil.copytree(sharded, tmp_path / "data", symlinks=True)
-
-
-def _watch(folder, stop_at=None):
-    """Write down each step's cuts, and leave as on SIGTERM after `stop_at` steps."""
-    from recipe_guard.guards.guard import Guard
-
-    step, path = Guard.step, folder / f"steps-{os.environ.get('RANK', 0)}"
-
-    def watched(self, batch):
-        with path.open("a") as file:
-            print(*(batch or {}).get("cut_ids", ()), file=file)
-        if len(path.read_text().splitlines()) == stop_at:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return step(self, batch)
-
-    Guard.step = watched
-
-
-def train(data, exp, *flags, world_size=1, stop_at=None, code=0):
-    """What rank 0 printed, and the ids that have been trained on in `exp`."""
-    exp.mkdir(exist_ok=True)
-    command = ("train", "--data-dir", data, "--exp-dir", exp, *QUICK, *flags)
-    ranks = [start(*command, env=env, setup=partial(_watch, exp, stop_at)) for env in rank_environments(world_size)]
-    done = [rank.wait().expecting(code) for rank in ranks]
-    return done[0].err, [name for path in sorted(exp.glob("steps-*")) for name in path.read_text().split()]
 
 
 def test_lhotse_reads_the_shards_which_are_shuffled(sharded):

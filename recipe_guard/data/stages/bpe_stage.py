@@ -9,6 +9,7 @@ from recipe_guard.common.console import plural, some
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.faults import Verdict, rejected
 from recipe_guard.common.files import file_digest, write_bytes, write_lines
+from recipe_guard.common.mixture import label_of
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.stages.stage import Stage, Tolerance
@@ -55,7 +56,9 @@ def run_bpe(
 
     stage.run(work, tolerance)
     if keeps_tokenizer:
-        _report_unspellable(CutTable.read(data.cuts("train")), Tokenizer.load(data.bpe_model), tolerance.max_rejected)
+        tokenizer = Tokenizer.load(data.bpe_model)
+        for corpus, table in CutTable.read(data.cuts("train")).by_corpus(data.corpora()).items():
+            _report_unspellable(label_of("train", corpus), table, tokenizer, tolerance.max_rejected)
 
 
 def _alphabet_of_base(finetuning: Finetuning, is_chosen: bool) -> list[str]:
@@ -80,13 +83,13 @@ def _tokenizer_of_base(finetuning: Finetuning, supplied: Path | None, tokens: st
     return supplied or finetuning.bpe_model
 
 
-def _report_unspellable(train: CutTable, tokenizer: Tokenizer, most: float) -> None:
+def _report_unspellable(label: str, train: CutTable, tokenizer: Tokenizer, most: float) -> None:
     """Fine-tuning would teach the model to say <unk> for it."""
     if not (rows := [row for row, tokens in enumerate(train.tokens(tokenizer)) if tokenizer.unknown_id in tokens]):
         return
     unknown = unknown_characters((train.texts[row] or "" for row in rows), tokenizer.pieces)
     message = (
-        f"The base model's tokenizer cannot spell {len(rows):,} of {plural(len(train), 'transcript')} of train, "
+        f"The base model's tokenizer cannot spell {len(rows):,} of {plural(len(train), 'transcript')} of {label}, "
         f"such as that of {train.ids[rows[0]]} ({train.source(rows[0])}). It lacks "
         f"{some([repr(character) for character, _ in unknown.most_common()], 10)}. If it is a matter of case or "
         "punctuation, pass --normalize-text upper, or lower. Otherwise --new-tokenizer true keeps only the encoder."

@@ -60,7 +60,7 @@ log = logging.getLogger(__name__)
 _JOBS_PER_SPLIT = 64
 _JOB_SECONDS = (60, 4096)
 
-_SPEED_MARK = re.compile(r"^sp[0-9.]+-|_sp[0-9.]+$")  # in the id of a copy that Kaldi or lhotse made
+_SPEED_MARK = re.compile(r"(^|(?<=/))sp[0-9.]+-|_sp[0-9.]+$")  # in the id of a copy that Kaldi or lhotse made
 _SILENT = rejected("audio_silent", "has a transcript, but its audio is digital silence. Fix the file or the channel.")
 
 
@@ -341,7 +341,7 @@ def _with_features(job: FbankJob, cut: Json, result: Json) -> Json:
 
 def _leaks(data: DataDir, held_out: Sequence[str], train: Iterable[Json], listed: Sequence[Json]) -> dict[str, Verdict]:
     """Outside the budget: the user asked for it by naming that audio as dev or test, and it is no sign of bad data."""
-    index, twins = AudioIndex(data, held_out), {}
+    index, twins = AudioIndex(data, held_out, data.corpora()), {}
     for cut in train:
         if found := index.twins_of(cut):
             twins[cut["id"]] = found[0]

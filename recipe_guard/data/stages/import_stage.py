@@ -6,17 +6,18 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from recipe_guard.common.console import plural, some
-from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.faults import Unusable, Verdict, rejected, repaired
 from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.common.files import Json, changing, digest, file_version, write_json, write_jsonl
 from recipe_guard.common.journal import Journal
+from recipe_guard.common.mixture import Corpora, corpus_of, id_prefix, label_of, own_id
 from recipe_guard.data.audio.decoding import ESTIMATE_SECONDS, check_length
 from recipe_guard.data.audio.locations import AudioSource, search_roots
 from recipe_guard.data.audio.tracks import Track, TrackJob, make_tracks
@@ -31,7 +32,7 @@ from recipe_guard.data.foreign_cuts import (
     parts,
     with_tracks,
 )
-from recipe_guard.data.layout import FILTERED_SPLITS, DataDir, split_name_of
+from recipe_guard.data.layout import FILTERED_SPLITS, DataDir, corpus_names, split_name_of
 from recipe_guard.data.ledger import printable
 from recipe_guard.data.options import AudioOptions, ImportOptions
 from recipe_guard.data.references import Reference, write_references
@@ -41,6 +42,7 @@ from recipe_guard.data.sources.stored_features import drop_other_features
 from recipe_guard.data.sources.utterance import Utterance, judge_span
 from recipe_guard.data.stages.stage import Stage, Tolerance, claim, refuse_as_inputs, refuse_theirs
 from recipe_guard.data.text.normalize import is_turkish, normalize
+from recipe_guard.data.text.vocabulary import warn_of_unlike_corpora
 from recipe_guard.runtime.processes import Workers, run_jobs
 
 log = logging.getLogger(__name__)
@@ -55,9 +57,15 @@ Outcome = Track | Unusable | None  # None: the recording lacks the channel
 Outcomes = dict[tuple[AudioSource, int | None], Outcome]
 
 
-def name_splits(train: Path, dev: Path | None, tests: Sequence[Path]) -> dict[str, Path]:
-    """The first test set is `test`; further ones are named after their folders or files."""
-    sources = {"train": train} | ({"dev": dev} if dev else {})
+def name_splits(trains: Sequence[Path], dev: Path | None, tests: Sequence[Path]) -> dict[str, Path]:
+    """The first test set is `test`; further ones are named after their folders or files.
+
+    Each of several training corpora is `train/NAME`.
+    """
+    if len({source.resolve() for source in trains}) < len(trains):
+        raise UsageError("--train names one source twice. To draw it more often, use --train-weight.")
+    names = [f"train/{name}" for name in corpus_names(trains)] if len(trains) > 1 else ["train"]
+    sources = dict(zip(names, trains, strict=True)) | ({"dev": dev} if dev else {})
     for number, source in enumerate(tests):
         name = base = split_name_of(source) if number else "test"
         copy = 1
@@ -75,10 +83,17 @@ def run_import(
     workers: Workers,
     tolerance: Tolerance,
     role: str | None = None,
+    weights: Sequence[float] = (),
 ) -> None:
     """`role` is the split to take from a source that has several, if not the one that it is imported as."""
+    corpora = _weigh_corpora(sources, weights)
     _claim_outputs(data, sources)
-    splits = {split: _read(source, role or split, options, data) for split, source in sources.items()}
+    splits: dict[str, list[Utterance]] = {}
+    for name, source in sources.items():
+        split, _, corpus = name.partition("/")
+        splits.setdefault(split, []).extend(_read(source, role or split, corpus, options, data))
+    for utterances in splits.values():
+        utterances.sort(key=lambda utterance: utterance.id)  # the order of lines or corpora must not change the model
     everything = [utterance for utterances in splits.values() for utterance in utterances]
     outcomes = _make_tracks(data, everything, options.audio, workers)
     for utterance in everything:
@@ -87,7 +102,7 @@ def run_import(
         elif _needs_lhotses_audio(utterance):
             _fit_cut(utterance, outcomes, options.audio)
     if "train" in splits and "dev" not in splits:
-        splits = _hold_out_dev(splits)
+        splits = _hold_out_dev(splits, corpora)
 
     def cut_of(utterance: Utterance) -> Json:
         return _cut(utterance, outcomes[utterance.audio, utterance.channel] if utterance.audio else None)
@@ -99,21 +114,28 @@ def run_import(
         content.update(digest(utterance, list(map(file_version, foreign_files))).encode())
     tracks = [outcome.path for outcome in outcomes.values() if isinstance(outcome, Track)]
     layout = {split: len(utterances) for split, utterances in splits.items()}
-    stage = Stage(data, "import", content.hexdigest(), layout, tracks, str(data.root.resolve()))
+    several = {"corpora": corpora} if corpora else {}
+    stage = Stage(data, "import", content.hexdigest(), layout | several, tracks, str(data.root.resolve()))
 
     def work() -> None:
         _report_mixing(everything, outcomes)
+        if corpora:
+            usable = _usable_by_corpus(splits["train"], corpora)
+            warn_of_unlike_corpora({corpus: [each.text for each in own] for corpus, own in usable.items()})
         stage.begin()
         outputs = [data.splits_file]
         for split, utterances in splits.items():
             write_jsonl(data.imported_cuts(split), (cut_of(u) for u in utterances if not u.is_rejected))
-            stage.record_rows(split, (utterance.row("import") for utterance in utterances))
+            rows = (utterance.row("import") for utterance in utterances)
+            if corpora and split == "train":
+                rows = (replace(row, corpus=corpus_of(row.id, corpora)) for row in rows)
+            stage.record_rows(split, rows)
             outputs += [data.imported_cuts(split), data.ledger(split)]
             if split != "train":
                 references = (Reference(one.id, one.text, one.speaker or one.id, one.choices) for one in utterances)
                 write_references(data.references(split), references)
                 outputs.append(data.references(split))
-        write_json(data.splits_file, {"splits": list(splits)})
+        write_json(data.splits_file, {"splits": list(splits)} | several)
         folder = data.decoded_audio.resolve()
         decoded = [data.decoded_audio / path.name for path in map(Path, tracks) if path.parent == folder]
         read_from = [name for u in everything if u.cut for name in files_behind(u.cut)]
@@ -122,15 +144,31 @@ def run_import(
     stage.run(work, tolerance)
 
 
+def _weigh_corpora(sources: dict[str, Path], weights: Sequence[float]) -> Corpora:
+    trains = {name.partition("/")[2]: source for name, source in sources.items() if name.partition("/")[0] == "train"}
+    if len(weights) not in (0, len(trains)):
+        raise UsageError(
+            f"There are {len(trains)} of --train and {len(weights)} of --train-weight. "
+            "Give a weight for each corpus, in the same order, or none."
+        )
+    if len(trains) < 2:
+        return {}
+    corpora = dict(zip(trains, weights or [None] * len(trains), strict=True))
+    for name, weight in corpora.items():
+        weighed = f" Its weight is {weight:g}." if weight else ""
+        log.info(f"{label_of('train', name)} is {trains[name]}. Its ids start with {id_prefix(name)} here.{weighed}")
+    return dict(sorted(corpora.items()))
+
+
 def _claim_outputs(data: DataDir, sources: dict[str, Path]) -> None:
     refuse_as_inputs(data, sources.values())
-    splits = [*sources, "dev"]
+    splits = list(dict.fromkeys(name.partition("/")[0] for name in [*sources, "dev"]))
     refuse_theirs(data, [*map(data.cuts, splits), data.features, data.lang, data.limits])  # before the long work
     by_split = [path(split) for split in splits for path in (data.imported_cuts, data.ledger, data.references)]
     claim(data, [*by_split, data.splits_file, data.decoded_audio, data.failed_ledgers])
 
 
-def _read(source: Path, split: str, options: ImportOptions, data: DataDir) -> list[Utterance]:
+def _read(source: Path, split: str, corpus: str, options: ImportOptions, data: DataDir) -> list[Utterance]:
     utterances = read_source(source, options, unpack_to=data.decoded_audio.resolve(), split=split)
     for utterance in utterances:
         _judge_commands(utterance, options.audio.allow_pipes)
@@ -151,8 +189,12 @@ def _read(source: Path, split: str, options: ImportOptions, data: DataDir) -> li
             f"{split} has {plural(len(empty), 'utterance')} with an empty transcript: {some(empty)}. "
             "Any word that is recognised there counts as an error."
         )
-    # The order of a file's lines must not change the model.
-    return sorted(utterances, key=lambda utterance: utterance.id)
+    if corpus:
+        if not utterances:
+            raise RecipeError(f"{source} holds no utterance. Leave it out of --train.")
+        for utterance in utterances:
+            utterance.prefix(id_prefix(corpus))
+    return utterances
 
 
 def _judge_commands(utterance: Utterance, allow_pipes: bool | None) -> None:
@@ -173,15 +215,25 @@ def _judge_commands(utterance: Utterance, allow_pipes: bool | None) -> None:
         utterance.audio = None
 
 
-def _hold_out_dev(splits: dict[str, list[Utterance]]) -> dict[str, list[Utterance]]:
-    train = splits["train"]
-    usable = [utterance.id for utterance in train if not utterance.is_rejected]
-    count = min(round(len(usable) * _HELD_OUT_SHARE), _MOST_HELD_OUT)
-    if len(train) < _FEWEST_TO_HOLD_OUT_FROM or not count:
-        log.warning(f"There is no --dev, and {plural(len(usable), 'usable utterance')} are too few to hold any out.")
+def _usable_by_corpus(train: Iterable[Utterance], corpora: Corpora) -> dict[str, list[Utterance]]:
+    usable = defaultdict(list)
+    for utterance in train:
+        if not utterance.is_rejected:
+            usable[corpus_of(utterance.id, corpora)].append(utterance)
+    return usable
+
+
+def _hold_out_dev(splits: dict[str, list[Utterance]], corpora: Corpora) -> dict[str, list[Utterance]]:
+    """A corpus gives the utterances that it would give alone, so a model that was trained on it has not seen them."""
+    train, chosen = splits["train"], set[str]()
+    for usable in _usable_by_corpus(train, corpora).values():
+        ids = sorted((utterance.id for utterance in usable), key=lambda name: digest(own_id(name, corpora)))
+        chosen.update(ids[: min(round(len(ids) * _HELD_OUT_SHARE), _MOST_HELD_OUT)])
+    if len(train) < _FEWEST_TO_HOLD_OUT_FROM or not chosen:
+        count = sum(not utterance.is_rejected for utterance in train)
+        log.warning(f"There is no --dev, and {plural(count, 'usable utterance')} are too few to hold any out.")
         return splits
-    log.info(f"There is no --dev, so {plural(count, 'utterance')} of train become dev.")
-    chosen = set(sorted(usable, key=digest)[:count])
+    log.info(f"There is no --dev, so {plural(len(chosen), 'utterance')} of train become dev.")
     moved = {"train": [u for u in train if u.id not in chosen], "dev": [u for u in train if u.id in chosen]}
     return moved | {split: utterances for split, utterances in splits.items() if split != "train"}
 

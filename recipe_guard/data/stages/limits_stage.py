@@ -12,7 +12,7 @@ from recipe_guard.common.files import write_json
 from recipe_guard.common.limits import THRESHOLDS, Limits, flag_of
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
-from recipe_guard.data.ledger import read_ledger
+from recipe_guard.data.ledger import excluded_ids, read_ledger
 from recipe_guard.data.stages.stage import Stage, Tolerance
 from recipe_guard.models.tokenizer import Tokenizer
 
@@ -27,15 +27,18 @@ def run_limits(
     tolerance: Tolerance,
 ) -> None:
     heads, output_frames = (("ctc",), wav2vec2_output_frames) if is_wav2vec2 else (heads, usual_output_frames)
-    excluded, model = sorted(tolerance.excluded), ["wav2vec2"] if is_wav2vec2 else []
+    excluded, model = sorted(excluded_ids(data, tolerance.excluded)), ["wav2vec2"] if is_wav2vec2 else []
     stage = Stage(data, "limits", heads, sorted(requested.items()), excluded, *model)
 
     def work() -> None:
         stage.begin(data.limits)
         tokenizer = Tokenizer.load(data.prepared(data.bpe_model))
         tables = {split: CutTable.read(data.cuts(split)) for split in data.splits() if split in FILTERED_SPLITS}
-        counts = [len(tokens) for tokens in tables["train"].tokens(tokenizer)]
-        limits = Limits.derive(tables["train"].seconds, counts, requested, excluded)
+        by_corpus = {
+            corpus: Limits.derive(table.seconds, list(map(len, table.tokens(tokenizer))), requested, excluded)
+            for corpus, table in tables["train"].by_corpus(data.corpora()).items()
+        }
+        limits = Limits.widest(by_corpus)
         costs: dict[str, Amount] = defaultdict(Amount)
         for split in data.splits():
             verdicts = _judge(tables[split], limits, tokenizer, heads, output_frames, costs) if split in tables else {}

@@ -7,9 +7,9 @@ import re
 import shutil
 import tarfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -19,8 +19,9 @@ from recipe_guard.common.budget import Amount, over_budget
 from recipe_guard.common.console import plural, some
 from recipe_guard.common.errors import RecipeError, first_line
 from recipe_guard.common.faults import Fault
-from recipe_guard.common.files import Json, changing, digest, file_digest, write_json
+from recipe_guard.common.files import Json, changing, digest, file_digest
 from recipe_guard.common.journal import Journal
+from recipe_guard.common.mixture import corpus_of, id_prefix, label_of
 from recipe_guard.data.commands import check_manifest
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import Origin
@@ -50,31 +51,40 @@ class _ShardJob:
 def run_shar(data: DataDir, shard_size: int | None, workers: Workers, max_rejected: float) -> None:
     table, versions = CutTable.read(*data.train_manifests()), manifest_versions(data)
     claim(data, [data.shar_shards, data.shar_index])
-    origins = [Origin.of(table.cut(row)) for row in range(len(table))]
-    lines = [line for line, origin in zip(table.lines, origins, strict=True) if not origin]
-    random.Random(0).shuffle(lines)
-    size = shard_size or min(len(lines) // _FEWEST_SHARDS + 1, _USUAL_SHARD_SIZE)
-
-    shards = [lines[start : start + size] for start in range(0, len(lines), size)]
-    own, unwritten = _write_shards(data, shards, digest(versions, size), workers)
-    theirs = list(_entries_in_place([origin for origin in origins if origin]))
+    corpora, staying = table.by_corpus(data.corpora()), list[tuple[str, Origin]]()
+    shards, sizes = [], []
+    for corpus, part in corpora.items():  # a shard holds one corpus, so that each can be read at its own pace
+        origins = [Origin.of(part.cut(row)) for row in range(len(part))]
+        staying += [(corpus, origin) for origin in origins if origin]
+        lines = [line for line, origin in zip(part.lines, origins, strict=True) if not origin]
+        random.Random(0).shuffle(lines)
+        sizes.append(size := shard_size or min(len(lines) // _FEWEST_SHARDS + 1, _USUAL_SHARD_SIZE))
+        shards += [lines[start : start + size] for start in range(0, len(lines), size)]
+    own, unwritten = _write_shards(data, shards, digest(versions, *sizes), workers)
+    theirs = list(_entries_in_place(staying))
     if own:
-        count = len(lines) - len(unwritten)
+        count = len(table) - len(staying) - len(unwritten)
         log.info(f"train: {plural(count, 'cut')} in {plural(len(own), 'shard')} under {data.shar_shards}.")
     if theirs:
-        log.info(f"train: {plural(len(table) - len(lines), 'cut')} stay in your {plural(len(theirs), 'shard')}.")
+        log.info(f"train: {plural(len(staying), 'cut')} stay in your {plural(len(theirs), 'shard')}.")
     if unwritten:
-        lost = Amount(len(unwritten), sum(fault.seconds for fault in unwritten))
-        log.warning(f"train: left out {lost}: {some([fault.id for fault in unwritten])}.\n    {unwritten[0]}")
-        if reason := over_budget("train", lost, Amount(len(table), sum(table.seconds)), max_rejected):
-            raise RecipeError(reason)
+        _account_for(unwritten, corpora, max_rejected)
     index = Index(versions, sum(table.seconds), own + theirs, unwritten)
     with suppress(RecipeError):  # it is absent, damaged or stale
         if Index.load(data) == index:
             log.info("shar: inputs and options are unchanged, so there is nothing to do.")
             return
     with changing(data.root):
-        write_json(data.shar_index, asdict(index))
+        index.save(data)
+
+
+def _account_for(unwritten: Sequence[Fault], corpora: Mapping[str, CutTable], max_rejected: float) -> None:
+    for corpus, table in corpora.items():
+        if faults := [fault for fault in unwritten if corpus_of(fault.id, corpora) == corpus]:
+            label, lost = label_of("train", corpus), Amount(len(faults), sum(fault.seconds for fault in faults))
+            log.warning(f"{label}: left out {lost}: {some([fault.id for fault in faults])}.\n    {faults[0]}")
+            if reason := over_budget(label, lost, Amount(len(table), sum(table.seconds)), max_rejected):
+                raise RecipeError(reason)
 
 
 def _write_shards(
@@ -161,10 +171,11 @@ def _fit_for_tar(name: str) -> str:
     return name if str(path.parent / path.stem) == name else quote(name, safe="")
 
 
-def _entries_in_place(origins: Sequence[Origin]) -> Iterator[IndexedShard]:
+def _entries_in_place(staying: Sequence[tuple[str, Origin]]) -> Iterator[IndexedShard]:
+    """Each origin comes with its corpus."""
     used = defaultdict(set)
-    for origin in origins:
-        used[origin.cuts, origin.field, origin.tar, origin.version].add(origin.index)
-    for files, indices in sorted(used.items()):
+    for corpus, origin in staying:
+        used[corpus, (origin.cuts, origin.field, origin.tar, origin.version)].add(origin.index)
+    for (corpus, files), indices in sorted(used.items()):
         count = max(indices) + 1
-        yield IndexedShard(*files, count, [index for index in range(count) if index not in indices])
+        yield IndexedShard(*files, count, [index for index in range(count) if index not in indices], id_prefix(corpus))

@@ -30,7 +30,7 @@ from recipe_guard.common.files import (
 )
 from recipe_guard.common.outputs import keep_aside
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
-from recipe_guard.data.ledger import Row, Tally, printable, read_ledger, write_ledger
+from recipe_guard.data.ledger import Row, Tally, excluded_ids, printable, read_ledger, write_ledger
 
 log = logging.getLogger(__name__)
 
@@ -163,7 +163,9 @@ class Stage:
 
     def _conclude(self, tolerance: Tolerance) -> None:
         """Show this stage's faults and the totals that are new, and stop if too much has been rejected so far."""
-        tallies = [Tally(split, self._excusing(split, tolerance.excluded)) for split in self.data.splits()]
+        excluded = excluded_ids(self.data, tolerance.excluded)
+        by_split = (Tally(split, self._excusing(split, excluded)) for split in self.data.splits())
+        tallies = [tally for whole in by_split for tally in whole.by_corpus()]
         reasons = [reason for tally in tallies if (reason := tally.reason_to_stop(tolerance.max_rejected))]
         for tally in tallies:
             for cause in tally.causes(self.name, count_others=bool(reasons)):

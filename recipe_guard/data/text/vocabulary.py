@@ -32,6 +32,7 @@ _FEWEST_USES_OF_A_PIECE = 20  # on average, for a model to learn them
 _MOST_SHARE_TO_ADD = 0.2  # of the text's characters, to a published model's head
 
 _SHARE_WORTH_A_WARNING = 0.01  # of a split's transcripts
+_UNLIKE_PUNCTUATION = 3  # times as many of one corpus's transcripts have marks as of another's
 _EXCERPT_MARGIN = 15  # characters on each side
 _CAPITAL = regex.compile(rf"(?:{TAG})(*SKIP)(*FAIL)|\p{{Lu}}")
 # Apostrophes, hyphens and tags are usual in transcripts made for recognition.
@@ -174,6 +175,20 @@ def advise(tables: Mapping[str, CutTable], supplied_pieces: Sequence[str] = ()) 
         "are spoken, or leave those utterances out of training with --exclude."
     )
     _warn(tables, regex.compile(r"\d"), "Digits: numbers", advice)
+
+
+def warn_of_unlike_corpora(texts: Mapping[str, Sequence[str]]) -> None:
+    """`texts` is by corpus."""
+    cases = {name: case for name, own in texts.items() if (case := case_of(own))}
+    marked = {name: sum(bool(_PUNCTUATION.search(text)) for text in own) / len(own) for name, own in texts.items()}
+    advice = "The model would have to tell by ear which to write. --normalize-text upper or lower makes them alike."
+    if len(set(cases.values())) > 1:
+        found = ", ".join(f"{name} is in {case} case" for name, case in cases.items())
+        log.warning(f"The corpora differ in case: {found}. {advice}")
+    most, least = max(marked.values(), default=0), min(marked.values(), default=0)
+    if most > max(_SHARE_WORTH_A_WARNING, _UNLIKE_PUNCTUATION * least):
+        found = ", ".join(f"{share:.0%} of {name}" for name, share in marked.items())
+        log.warning(f"The corpora differ in punctuation, which their transcripts have in {found}. {advice}")
 
 
 def _warn(tables: Mapping[str, CutTable], pattern: "regex.Pattern[str]", what: str, advice: str) -> None:

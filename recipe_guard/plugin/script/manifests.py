@@ -22,6 +22,7 @@ from recipe_guard.common.errors import RecipeError, UsageError, first_line
 from recipe_guard.common.faults import Unusable
 from recipe_guard.common.files import numbered_lines
 from recipe_guard.data.commands import check_manifest, require_allowed
+from recipe_guard.data.layout import DataDir
 from recipe_guard.data.sources.cut_audit import MALFORMED
 from recipe_guard.plugin.script.patching import Script
 
@@ -120,6 +121,7 @@ def intercept(script: Script, own: Mapping[str, Sequence[Path]], read: Callable[
     gets no cuts, so that they are used once where the script expects two sets.
     """
     takers: dict[tuple[bool, Sequence[Path]], str] = {}
+    open_once = functools.cache(_open)
 
     def substitute(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -128,7 +130,7 @@ def intercept(script: Script, own: Mapping[str, Sequence[Path]], read: Callable[
             is_taker = paths is not None and takers.setdefault((is_train, paths), name) == name
             if paths is None or (is_train and not is_taker and _mixes_corpora(args[0])):
                 return _each(_own_cuts(method, *args, **kwargs), name.removesuffix("_cuts"), read)
-            opened = [_open(path, is_train) for path in paths if is_taker]
+            opened = [open_once(path, is_train) for path in paths if is_taker]
             parts = [read(name, cuts) for cuts in opened]
             if "dict" in str(inspect.signature(method).return_annotation).lower():
                 return {f"set-{number}": part for number, part in enumerate(parts, start=1)}
@@ -205,7 +207,8 @@ def _open(path: Path, is_train: bool) -> CutSet:
         raise UsageError(f"{path} is not a cuts manifest in JSON lines (.jsonl or .jsonl.gz).")
     # icefall's samplers shuffle only a buffer, and a manifest is often sorted, or one corpus after another.
     is_long = is_train and next(itertools.islice(numbered_lines(path), _SMALLEST_BUFFER, None), None)
-    return CutSet(ShuffledLines(path)) if is_long else CutSet.from_jsonl_lazy(path)
+    is_mixed = is_train and DataDir.corpora_in(path)
+    return CutSet(ShuffledLines(path)) if is_long or is_mixed else CutSet.from_jsonl_lazy(path)
 
 
 def _each(found: Any, name: str, read: Callable[[str, CutSet], CutSet]) -> Any:
@@ -217,7 +220,7 @@ def _each(found: Any, name: str, read: Callable[[str, CutSet], CutSet]) -> Any:
 
 
 class ShuffledLines:
-    """A lazy CutSet's data, in one fixed order. The lines lie in a temporary file, and only their places in memory."""
+    """A lazy CutSet's data, in any `order`. The lines lie in a temporary file, and only their places in memory."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._file = path, tempfile.TemporaryFile()  # noqa: SIM115  # it lasts as long as the run
@@ -226,16 +229,18 @@ class ShuffledLines:
             self._ends.append(self._ends[-1] + self._file.write(line))
             self._numbers.append(number)
         self._file.flush()
-        self._order = np.random.RandomState(0).permutation(len(self._numbers))  # the same on every rank and version
+        self.order = np.random.RandomState(0).permutation(len(self._numbers))  # the same on every rank and version
 
     def line_number(self, position: int) -> int:
-        return self._numbers[self._order[position]]
+        return self._numbers[self.order[position]]
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._numbers)
 
     def __iter__(self) -> Iterator[Any]:
-        for row in self._order:
-            start, end = self._ends[row], self._ends[row + 1]
-            cut = orjson.loads(os.pread(self._file.fileno(), end - start, start))
-            yield deserialize_cut(allowed(cut, f"{self.path}:{self._numbers[row]}"))
+        for row in self.order:
+            yield deserialize_cut(allowed(self.parsed(row), f"{self.path}:{self._numbers[row]}"))
+
+    def parsed(self, row: int) -> Any:
+        start, end = self._ends[row], self._ends[row + 1]
+        return orjson.loads(os.pread(self._file.fileno(), end - start, start))

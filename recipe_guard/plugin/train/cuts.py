@@ -2,27 +2,29 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import lhotse
+import numpy as np
 from lhotse import CutSet
 
 from recipe_guard.common.batch import Batch
 from recipe_guard.common.budget import Amount
-from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.faults import NO_TRANSCRIPT, Fault, Verdict, pairing_fault
 from recipe_guard.common.feasibility import usual_output_frames
 from recipe_guard.common.files import digest, file_digest
 from recipe_guard.common.limits import Limits
+from recipe_guard.common.mixture import Mixture, shuffled
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import lasting_rejections
 from recipe_guard.guards.cut_filter import CutFilter
 from recipe_guard.guards.event_log import EventLog
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.plugin.options import ExecOptions
-from recipe_guard.plugin.script.manifests import Manifest, Predicate, goes_by_length, keep_all, source_of
+from recipe_guard.plugin.script.manifests import Manifest, Predicate, ShuffledLines, goes_by_length, keep_all, source_of
 from recipe_guard.plugin.script.patching import Script
 from recipe_guard.plugin.train.run_state import RunState
 from recipe_guard.runtime.failures import describe
@@ -34,13 +36,45 @@ _MALFORMED = ("repeated_id", "no_supervision", "several_supervisions", "no_trans
 _FEWEST_FAILURES_THAT_STOP = 20
 
 
+class MixedCuts:
+    """The manifests of a train of several corpora. They give each cut once, as dry runs need, until an epoch begins."""
+
+    def __init__(self) -> None:
+        self._manifests: list[ShuffledLines] = []
+        self.mixture = Mixture({})
+        self.is_drawing = False
+
+    def add(self, lines: ShuffledLines) -> None:
+        if lines not in self._manifests and (corpora := DataDir.corpora_in(lines.path)):
+            if self._manifests and corpora != self.mixture.corpora:
+                raise UsageError(f"{self._manifests[0].path} and {lines.path} each mix corpora. Prepare all together.")
+            self._manifests.append(lines)
+            self.mixture = Mixture(corpora)
+
+    def select(self, left_out: Container[str]) -> Mixture:
+        """Rows are numbered through all the manifests."""
+        self.mixture = Mixture(self.mixture.corpora)
+        for row, cut in enumerate(lines.parsed(n) for lines in self._manifests for n in range(len(lines))):
+            if cut["id"] not in left_out:
+                self.mixture.add(row, cut["id"], cut["duration"])
+        return self.mixture
+
+    def begin_epoch(self, epoch: int, seed: int) -> None:
+        if self.mixture.shares and self.mixture.draws:
+            rows, self.is_drawing = shuffled(np.concatenate(self.mixture.streams(epoch, seed)), f"{seed}-{epoch}"), True
+            for lines in self._manifests:
+                lines.order, rows = rows[rows < len(lines)], rows[rows >= len(lines)] - len(lines)
+
+
 class ScriptCuts:
     """Manifests are lazy, and read many times over. So this only takes notes, until `account_for`."""
 
     def __init__(self, state: RunState, options: ExecOptions) -> None:
-        self._state, self._options = state, options
+        self._state, self._options, self.mixed = state, options, MixedCuts()
 
     def read(self, name: str, cuts: CutSet) -> CutSet:
+        if isinstance(cuts.data, ShuffledLines):
+            self.mixed.add(cuts.data)
         valid = CutSet(Manifest(cuts, functools.partial(self._valid, getattr(cuts.data, "path", None))))
         return valid if cuts.is_lazy else valid.to_eager()
 
@@ -64,7 +98,9 @@ class ScriptCuts:
 
     def account_for(self, split: str, used: Amount, version: str) -> None:
         malformed = [fault for fault in self.left_out.values() if fault.code in _MALFORMED]
-        self._filter.account_for(split, used, self._state.rules, version)
+        mixture = self.mixed.select(self.left_out) if split == "train" else None
+        self._state.provenance.options |= self.mixed.mixture.weighting
+        self._filter.account_for(split, used, self._state.rules, version, mixture)
         self._state.rules.stop_for_bad_cuts(malformed)
 
     @property
@@ -84,7 +120,7 @@ class ScriptCuts:
         for cut in cuts:
             self._filter.rejected_before = rejections  # manifests may be read in turns
             is_repeat = hash(cut.id) in seen
-            if path:  # only within a file is a repeated id a fault: a script may repeat a set to give it weight
+            if path and not self.mixed.is_drawing:  # a script, too, may repeat a whole set to give it weight
                 seen.add(hash(cut.id))
             if is_repeat:
                 self._reject(cut, "repeated_id", "repeats the id of an earlier cut. Rename or remove it.")

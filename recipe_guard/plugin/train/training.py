@@ -48,6 +48,7 @@ class Training:
         self._progress: ScriptProgress | None = None
         self._has_begun = False
         cuts = ScriptCuts(self._state, options)
+        self._mixed = cuts.mixed
         # A few scripts validate on their test set.
         given = {"train": options.train_cuts, "dev": options.dev_cuts, "test": options.dev_cuts}
         own = {split: paths for split, paths in given.items() if paths}
@@ -150,6 +151,7 @@ class Training:
             self._begin_training(arguments)
         self._warm_up.before_epoch(self._state, arguments)
         self._monitor.begin_epoch()
+        self._mixed.begin_epoch(params.get("cur_epoch", 1), params.get("seed", 0))
         if (loader := arguments.get("train_dl")) is not None:
             if (rest := position.rest_of_epoch(loader, params)) is None:  # the script would divide by its frames
                 position.batches_done = None
@@ -173,7 +175,7 @@ class Training:
         """The script asks for the next batch when its step is over, which is the moment to stop at."""
         batches, ranks = self._monitor.timed(loader), self._state.rules.ranks
         if self._progress and (dry_runs := self._loaders.dry_runs["train"]):
-            batches = self._progress.showing(batches, dry_runs[0].batches)
+            batches = self._progress.showing(batches, round(dry_runs[0].batches * self._mixed.mixture.stretch))
 
         def save() -> str | None:
             self._steps.check_model()
