@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import sentencepiece as spm
 
-from recipe_guard.deploy.export.sherpa import modeling_unit, write_vocabulary
+from recipe_guard.deploy.export.sherpa import modeling_unit, read_vocabulary, without_paths, write_vocabulary
 from recipe_guard.deploy.transcript import spell_words
 from recipe_guard.models import tokenizer as tokenizers
 from recipe_guard.models.tokenizer import Tokenizer
@@ -73,6 +73,23 @@ def test_the_letters_of_the_bytes_are_icefalls():
 )
 def test_the_unit_of_hotwords_suits_the_script(texts, unit):
     assert modeling_unit(trained(texts, model_type="char")) == unit
+
+
+@pytest.mark.parametrize("model_type", ["unigram", "bpe"])
+def test_a_tokenizer_is_rebuilt_from_its_vocabulary(model_type, tmp_path):
+    write_vocabulary(tokenizer := trained(LATVIAN, model_type=model_type), tmp_path)
+    texts = [*LATVIAN, "ĶĒDES UN QUIZ"]
+    assert read_vocabulary(tmp_path / "bpe.vocab").encode(texts) == tokenizer.encode(texts)
+
+
+def test_an_exported_tokenizer_forgets_the_files_that_it_was_trained_on(tmp_path):
+    (text := tmp_path / "private.txt").write_text("\n".join(LATVIAN))
+    symbols = {"user_defined_symbols": ["<blk>", "<sos/eos>"], "unk_id": 2, "bos_id": -1, "eos_id": -1}
+    spm.SentencePieceTrainer.train(input=text, model_prefix=text, model_type="char", minloglevel=2, **symbols)
+    tokenizer = Tokenizer.load(tmp_path / "private.txt.model")
+    assert b"private" in tokenizer.model
+    assert b"private" not in (exported := without_paths(tokenizer))
+    assert Tokenizer(exported).encode(LATVIAN) == tokenizer.encode(LATVIAN)
 
 
 def test_sherpa_onnxs_search_spells_hotwords_as_a_bpe_model_does(tmp_path):

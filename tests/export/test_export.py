@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import pytest
 import soxr
-from builders import RATE, WORDS_MODEL, cuts, features_gone, score, speak, spoil
-from commands import prepare, run, script
+from builders import RATE, cuts, features_gone, score, speak, spoil
+from commands import ROOT, prepare, run, script
 
 from recipe_guard.common.files import read_json, read_jsonl, write_jsonl
 from recipe_guard.common.history import History
@@ -20,21 +20,7 @@ from recipe_guard.deploy.export.sherpa import SherpaProcess, Usage, Variant
 
 GRAPHS = [f"{stem}{suffix}.onnx" for stem in ("encoder", "decoder", "joiner", "ctc") for suffix in ("", ".int8")]
 MODEL_FILES = (*GRAPHS, "tokens.txt", "bpe.vocab")
-
-
-@pytest.fixture(scope="session")
-def exported(once, prepared):
-    def build(folder):
-        exp = shutil.copytree(WORDS_MODEL / "exp", folder / "exp", ignore=shutil.ignore_patterns("decode"))
-        run("decode", "--exp-dir", exp, "--data-dir", prepared, "--bpe-model", exp / "bpe.model")
-        (folder / "printed").write_text(run("export", "--exp-dir", exp, "--data-dir", prepared, "--int8", "true").out)
-
-    return once("exported", build) / "exp"
-
-
-@pytest.fixture
-def exp(exported, tmp_path):
-    return shutil.copytree(exported, tmp_path / "exp")
+OWN_FILES = ("export.json", "README.md", "weights.safetensors", "bpe.model")
 
 
 def printed_lines(exported):
@@ -91,7 +77,7 @@ def drop_metadata(folder):
 @pytest.mark.also_with_k2
 def test_each_head_and_precision_agrees_with_the_checkpoint(exported):
     record = read_json(exported / "export/export.json")
-    assert {path.name for path in (exported / "export").glob("[!.]*")} == {*MODEL_FILES, "export.json"}
+    assert {path.name for path in (exported / "export").glob("[!.]*")} == {*MODEL_FILES, *OWN_FILES}
     assert (record["status"], record["checkpoints"], len(record["comparisons"])) == ("proven", ["epoch-13.pt"], 4)
     for each in record["comparisons"]:
         decoded = score(exported, "ctc-greedy-search" if each["head"] == "ctc" else "greedy_search")
@@ -176,7 +162,7 @@ def test_run_sh_exports_and_replaces_all_of_an_earlier_export(exp, prepared, tmp
     flags = "--stage", 3, "--data-dir", prepared, "--suspects", "false", "--export", "true"
     assert "Export (exp/export): proven" in script("run.sh", *flags, cwd=tmp_path).out
     float32 = {name for name in MODEL_FILES if "int8" not in name}
-    assert {path.name for path in (exp / "export").glob("[!.]*")} == {*float32, "export.json", "notes.txt"}
+    assert {path.name for path in (exp / "export").glob("[!.]*")} == {*float32, *OWN_FILES, "notes.txt"}
     assert "12 of 12" in (exp / "report.html").read_text().partition('id="export"')[2]
 
 
@@ -195,7 +181,9 @@ def test_what_cannot_be_compared_is_listed(exported, exp, data):
     write_jsonl(path, imported)
     spoil(data, "test", n3=features_gone, n4=lambda cut, _: cut.update(duration=61))
     assert "not compared on 4 of test's" in export_copies(exported, exp).err  # it finds the data beside EXP
-    record = read_json(exp / "export/export.json")
+    assert "| 11 of 12 |" in (exp / "export/README.md").read_text()  # the checkpoint needs only the features
+    assert "not compared on 4 of test's" in run("report", "--data-dir", data, "--exp-dir", exp).out
+    record = read_json(exp / "export_check.json")
     assert list(record["not_compared"]["test"]) == ["test-001", "test-002", "test-003", "test-004"]
     assert [each["equal"] for each in record["comparisons"]] == [8, 8]
 
@@ -218,7 +206,8 @@ def hide_sherpa_onnx():
 
 @pytest.mark.slow
 def test_an_export_of_the_last_release_is_replaced_but_for_what_was_edited(exported, exp):
-    (exp / "export/.written.jsonl").unlink()
+    shutil.rmtree(exp / "export")
+    shutil.copytree(ROOT / "tests/formats/v1_export", exp / "export")
     (exp / "export/tokens.txt").write_text("mine")
     export_copies(exported, exp)
     assert {path.name: path.read_text() for path in (exp / "export").glob("*~")} == {"tokens.txt.~1~": "mine"}

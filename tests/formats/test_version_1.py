@@ -5,6 +5,8 @@ epochs on 240 utterances of up to 16 words, then on the stored data until two ba
 
 `v1_plans` has the files that later runs of that release added. On the data of `v1_words`, `tuned` is its model after
 fine-tuning, and `toy` is the toy icefall recipe's, which gets few words right.
+
+`v1_export` is that release's export of `v1_words`, which tests/export opens.
 """
 
 import shutil

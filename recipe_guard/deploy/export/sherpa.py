@@ -76,7 +76,7 @@ def without_paths(tokenizer: Tokenizer) -> bytes:
 
 
 def read_vocabulary(path: Path) -> Tokenizer:
-    """A tokenizer with the pieces of a bpe.vocab, and with the scores that `_unigram_scores` was given."""
+    """The tokenizer that a bpe.vocab was written for."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     model, kinds = ModelProto(), ModelProto.SentencePiece
@@ -85,7 +85,8 @@ def read_vocabulary(path: Path) -> Tokenizer:
     for _, line in numbered_lines(path):
         piece, _, score = line.decode().rpartition("\t")
         model.pieces.add(piece=piece, score=float(score), type=special.get(piece, kinds.NORMAL))
-    if min(each.score for each in model.pieces) >= 0:  # the worth of merges, and not the logarithm of a probability
+    scores = [each.score for each in model.pieces]
+    if min(scores) >= 0 or all(map(float.is_integer, scores)):  # a unigram model has logarithms of probabilities
         model.trainer_spec.model_type = model.trainer_spec.BPE
         for rank, each in enumerate(model.pieces):
             each.score = -rank
