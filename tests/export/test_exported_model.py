@@ -18,6 +18,7 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.data.references import read_references
 from recipe_guard.deploy.loading import load_model
 from recipe_guard.experiment import checkpoints
+from recipe_guard.experiment.finetuning import Finetuning
 
 EXP, OLDER_EXPORT = WORDS_MODEL / "exp", ROOT / "tests/formats/v1_export"  # release 0.1.0 made it of EXP
 LONG_TEXT = "GO LEFT YES STOP RIGHT " * 8  # several chunks
@@ -31,6 +32,10 @@ def moved(exported, tmp_path):
 @pytest.fixture
 def older(tmp_path):
     return shutil.copytree(OLDER_EXPORT, tmp_path / "older")
+
+
+def files_in(folder):
+    return {path.name for path in folder.iterdir() if path.is_file()}
 
 
 def assert_hears_alike(export, exp, **options):
@@ -48,11 +53,11 @@ def test_an_export_of_the_last_release_hears_as_its_experiment(method):
     assert_hears_alike(OLDER_EXPORT, EXP, decoding_method=method)
 
 
-def test_its_tokenizer_is_rebuilt_and_it_cannot_be_fine_tuned(tmp_path):
+def test_its_tokenizer_is_rebuilt_and_it_cannot_be_fine_tuned():
     texts = [LONG_TEXT.strip(), "TOP GEL FIGHT"]
     assert load_model(OLDER_EXPORT).tokenizer.encode(texts) == load_model(EXP).tokenizer.encode(texts)
-    refusal = run("bpe", "--data-dir", tmp_path, "--finetune-from", OLDER_EXPORT, code=2).err
-    assert "without weights.safetensors. Export its experiment again" in refusal
+    with pytest.raises(RecipeError, match="Export its experiment again"):
+        Finetuning(OLDER_EXPORT).average()
 
 
 @pytest.mark.parametrize(("gone", "heads"), [("ctc.onnx", ("transducer",)), ("encoder.onnx", ("ctc",))])
@@ -109,8 +114,8 @@ def test_evaluate_scores_it_and_says_what_it_cannot_check(exported, moved, prepa
     assert done.out.count("not fully checked for leaks") == 2
     for result in moved.glob("decode/*/*"):
         assert (result / "hyp.txt").read_text() == (exported / "decode/test" / result.name / "hyp.txt").read_text()
-    written = {f"/{path.name}/" for path in moved.iterdir() if path.is_dir()}
-    assert written == {"/decode/", "/evaluate/"} <= set((moved / ".gitignore").read_text().split())
+    assert files_in(moved) == files_in(exported / "export")  # the results are in folders, which git leaves out
+    assert "/*/" in (moved / ".gitignore").read_text().split()
     assert "is an export already" in run("export", "--exp-dir", moved, code=2).err
 
 
@@ -149,7 +154,7 @@ def test_the_card_names_a_published_base_and_a_leak(exported, exp, data):
     shutil.copy(data / "fbank/cuts_test.jsonl.gz", data / "fbank/cuts_dev.jsonl.gz")
     (exp / "epoch-13.pt").touch()
     write_json(exp / "made_from.json", {"base": {"from": "../private", "hub_id": "some/model"}})
-    export_copies(exported, exp)
+    export_copies(exported, exp, "--avg", 1)
     _, front_matter, card = (exp / "export/README.md").read_text().split("---\n", 2)
     assert yaml.safe_load(front_matter).keys() == {"pipeline_tag", "tags", "base_model"}
     assert "| Trained on | 90 utterances (" in card

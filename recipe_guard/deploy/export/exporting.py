@@ -40,8 +40,8 @@ from recipe_guard.experiment.folder import Experiment
 log = logging.getLogger(__name__)
 
 _TAIL_SECONDS = 0.3  # of silence after the last full chunk, as the checkpoint gets when it decodes
-# What `evaluate`, `--lm` and a failed export add to the folder has transcripts and paths. git and `hf upload` skip it.
-_NOT_FOR_UPLOAD = ("/decode/", "/evaluate/", "/lm/", f"/{FAILED_FOLDER}/", ".lock", "*~")
+# What other commands and a failed export add to the folder has transcripts and paths. git and `hf upload` skip it.
+_NOT_FOR_UPLOAD = ("/*/", "/report.html", ".lock", "*~")
 
 Split = tuple[DataDir, str]
 

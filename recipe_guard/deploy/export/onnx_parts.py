@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,10 @@ from torch import Tensor, nn
 
 from recipe_guard.models.transducer import TransducerHead
 
-_NUMPY_TYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
-
 
 class Session:
-    def __init__(self, graph: onnx.ModelProto) -> None:
-        self.metadata = {each.key: each.value for each in graph.metadata_props}
-        self._serialized = graph.SerializeToString()
+    def __init__(self, graph: onnx.ModelProto | Path) -> None:
+        self._source = graph if isinstance(graph, Path) else graph.SerializeToString()
 
     @cached_property
     def _session(self) -> Any:
@@ -26,15 +24,11 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch has work between the calls
-        return onnxruntime.InferenceSession(self._serialized, options, ["CPUExecutionProvider"])
-
-    @cached_property
-    def inputs(self) -> list[Any]:
-        return list(self._session.get_inputs())
+        return onnxruntime.InferenceSession(self._source, options, ["CPUExecutionProvider"])
 
     @cached_property
     def _names(self) -> list[str]:
-        return [each.name for each in self.inputs]
+        return [each.name for each in self._session.get_inputs()]
 
     def run(self, *inputs: Any) -> list[Any]:
         """Tensors or arrays, to arrays."""
@@ -45,15 +39,14 @@ class Session:
 class ExportedStream:
     """Its states stay arrays from one chunk to the next. There are six for each layer of a Zipformer."""
 
-    def __init__(self, session: Session, sizes: dict[str, int]) -> None:
-        self._session, self.sizes, self.metadata = session, sizes, session.metadata
-        self.input_frames: int = session.inputs[0].shape[1]
-        self.stride_frames = int(session.metadata["decode_chunk_len"])
+    def __init__(self, graph: onnx.ModelProto, sizes: dict[str, int]) -> None:
+        self._session, self.sizes, self.metadata = Session(graph), sizes, _metadata(graph)
+        self.input_frames, self.stride_frames = int(self.metadata["T"]), int(self.metadata["decode_chunk_len"])
+        self._states = {each.name: _shape_and_type(each.type.tensor_type) for each in graph.graph.input[1:]}
 
     def first_states(self, batch_size: int) -> Iterator[tuple[str, Any, int]]:
-        for state in self._session.inputs[1:]:
-            shape = [batch_size if size == "N" else size for size in state.shape]
-            yield state.name, np.zeros(shape, _NUMPY_TYPES[state.type]), state.shape.index("N")
+        for name, (shape, dtype) in self._states.items():
+            yield name, np.zeros([batch_size if size == "N" else size for size in shape], dtype), shape.index("N")
 
     def encode_chunk(self, features: Tensor, *states: Any) -> tuple[Any, ...]:
         encoded, *next_states = self._session.run(features, *states)
@@ -65,7 +58,7 @@ class ExportedTransducer(TransducerHead):
         super().__init__()
         self.encoder_projection, self.output = encoder_projection, output
         self.decoder_projection, self._decoder = take_last_layer(decoder), Session(decoder)
-        self.context_size = int(self._decoder.metadata["context_size"])
+        self.context_size = int(_metadata(decoder)["context_size"])
 
     def decoder(self, contexts: Tensor) -> Tensor:
         (decoded,) = self._decoder.run(contexts.reshape(-1, self.context_size))
@@ -91,6 +84,16 @@ def take_last_layer(model: onnx.ModelProto) -> nn.Linear:
     layer = nn.Linear(matrix.size(1), matrix.size(0)).requires_grad_(False)
     layer.load_state_dict({"weight": matrix, "bias": bias})
     return layer
+
+
+def _metadata(graph: onnx.ModelProto) -> dict[str, Any]:
+    return {each.key: each.value for each in graph.metadata_props}
+
+
+def _shape_and_type(tensor: onnx.TypeProto.Tensor) -> tuple[list[Any], Any]:
+    """An axis whose size varies has its name."""
+    shape = [axis.dim_param or axis.dim_value for axis in tensor.shape.dim]
+    return shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
 
 
 def _is_alias(node: onnx.NodeProto, weights: dict[str, Any]) -> bool:

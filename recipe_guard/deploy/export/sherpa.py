@@ -71,7 +71,6 @@ def without_paths(tokenizer: Tokenizer) -> bytes:
     model.trainer_spec.ClearField("input")
     model.trainer_spec.ClearField("model_prefix")
     model.normalizer_spec.ClearField("normalization_rule_tsv")
-    model.ClearField("self_test_data")
     return bytes(model.SerializeToString())
 
 
