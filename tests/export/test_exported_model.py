@@ -8,7 +8,8 @@ import pytest
 import torch
 import yaml
 from builders import WORDS_MODEL, score, speak, speech_dir, wav
-from commands import ROOT, prepare, run
+from commands import ROOT, run
+from in_process import prepare
 from test_export import export_copies, heard, shift_tokens
 
 from recipe_guard import Recognizer

@@ -14,6 +14,7 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.export.record import ExportRecord
+from recipe_guard.deploy.export.sherpa import WAVEFORM_TYPE
 from recipe_guard.deploy.leaks import is_as_trained_on
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.scoring.error_rates import ErrorRate
@@ -21,7 +22,7 @@ from recipe_guard.scoring.error_rates import ErrorRate
 CARD_FILE = "README.md"
 
 _TASK = "automatic-speech-recognition"
-_ARCHITECTURES = {"conformer": "Conformer", "zipformer2": "Zipformer", "omnilingual": "wav2vec2-style model"}
+_ARCHITECTURES = {"conformer": "Conformer", "zipformer2": "Zipformer", WAVEFORM_TYPE: "wav2vec2-style model"}
 _RECIPES = {"zipformer2": "$ICEFALL_ROOT/egs/librispeech/ASR/zipformer"}
 
 

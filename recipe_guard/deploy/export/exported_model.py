@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from recipe_guard.common.errors import RecipeError, UsageError
+from recipe_guard.common.feasibility import WAV2VEC2_SHORTEST_FRAMES, WAV2VEC2_SUBSAMPLING
 from recipe_guard.common.files import file_digest
+from recipe_guard.decode.front_end import WaveformFrontEnd
 from recipe_guard.decode.options import ModelOptions
 from recipe_guard.decode.streaming import StreamingEncoder, encode_in_chunks
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.export.record import ExportRecord
-from recipe_guard.deploy.export.sherpa import VOCABULARY_FILE, Variant, read_vocabulary
+from recipe_guard.deploy.export.sherpa import VOCABULARY_FILE, WAVEFORM_TYPE, WEIGHTS_SUFFIX, Variant, read_vocabulary
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.models.transducer import TransducerHead
@@ -29,7 +32,7 @@ class ExportedModel(TrainedModel):
 
     module: nn.ModuleDict  # the heads
     encoder: "Session"
-    chunk_sizes: dict[str, int] | None  # of a causal model
+    causal_encoder: StreamingEncoder | None = None
 
     cpu_batch_seconds = 12.0  # as for the widest encoder that it may hold
 
@@ -38,10 +41,10 @@ class ExportedModel(TrainedModel):
         return Experiment(folder).is_export()
 
     @classmethod
-    def load(cls, folder: Path, options: ModelOptions) -> Self:
+    def load(cls, folder: Path, options: ModelOptions) -> "ExportedModel":
         import onnx  # which an experiment need not wait for
 
-        from recipe_guard.deploy.export.onnx_parts import ExportedTransducer, Session, take_last_layer
+        from recipe_guard.deploy.export.onnx_parts import ExportedStream, ExportedTransducer, Session, take_last_layer
 
         if (options.epoch, options.avg) != (None, None):
             raise UsageError(f"{folder} is an export, which has one set of weights. Leave out --epoch and --avg.")
@@ -49,23 +52,24 @@ class ExportedModel(TrainedModel):
         if record.problems:
             raise RecipeError(f"{folder} is an export that failed its check. {record.problems[0]}")
         tokenizer, paths = _load_tokenizer(folder, record, options.bpe_model), _graphs_by_head(folder, record)
-        heads = nn.ModuleDict()
+        heads, files = nn.ModuleDict(), [path for own in paths.values() for path in own]
+        described = heads, tokenizer, tuple(paths), files, record.longest_seconds
+        if record.model_type == WAVEFORM_TYPE:
+            return _OfWaveforms(*described, Session(paths["ctc"][0]))
         if "ctc" in paths:
             heads["ctc"] = take_last_layer(encoder := onnx.load(paths["ctc"][0]))
         if "transducer" in paths:
             encoder, decoder, joiner = map(onnx.load, paths["transducer"])
             heads["transducer"] = ExportedTransducer(take_last_layer(encoder), decoder, take_last_layer(joiner))
-        files = [path for own in paths.values() for path in own]
-        return cls(
-            heads.eval(), tokenizer, tuple(paths), files, record.longest_seconds, Session(encoder), record.streaming
-        )
+        stream = ExportedStream(encoder, record.streaming) if record.streaming else None
+        return cls(*described, stream or Session(encoder), stream)
 
     def move_to_device(self, rank: int = 0) -> None:
         """The encoder runs on the CPU, so the heads stay there."""
 
     def forward_encoder(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        if streaming := self.streaming(None, None):
-            return encode_in_chunks(streaming, features, lengths)
+        if self.causal_encoder:
+            return encode_in_chunks(self.causal_encoder, features, lengths)
         encoded, encoded_lengths = map(torch.from_numpy, self.encoder.run(features, lengths))
         return encoded.to(features.device), encoded_lengths
 
@@ -81,19 +85,27 @@ class ExportedModel(TrainedModel):
         raise UsageError(f"{self.checkpoints[0].parent} is an export already. Name an experiment with --exp-dir.")
 
     def streaming(self, chunk_size: int | None, left_context_frames: int | None) -> StreamingEncoder | None:
-        from recipe_guard.deploy.export.onnx_parts import ExportedStream
+        """Its sizes were chosen when it was exported."""
+        return self.causal_encoder
 
-        if not (sizes := self.chunk_sizes):
-            return None
-        if chunk_size not in (None, sizes["chunk_size"]) or left_context_frames not in (
-            None,
-            sizes["left_context_frames"],
-        ):
-            raise UsageError(
-                f"This export has --chunk-size {sizes['chunk_size']} and --left-context-frames "
-                f"{sizes['left_context_frames']}. For other sizes, export its experiment again."
-            )
-        return ExportedStream(self.encoder, sizes)
+
+class _OfWaveforms(ExportedModel):
+    """Its graph takes one utterance at a time. It has only the CTC head, which stays in the graph."""
+
+    front_end = WaveformFrontEnd()
+    subsampling, shortest_frames = WAV2VEC2_SUBSAMPLING, WAV2VEC2_SHORTEST_FRAMES
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def forward_encoder(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        waveforms = (rows[:length].reshape(1, -1) for rows, length in zip(features, lengths.tolist(), strict=True))
+        log_probs = [torch.from_numpy(self.encoder.run(samples)[0][0]) for samples in waveforms]
+        return pad_sequence(log_probs, batch_first=True), torch.tensor(list(map(len, log_probs)))
+
+    def ctc_log_probs(self, encoded: Tensor) -> Tensor:
+        return encoded
 
 
 def _graphs_by_head(folder: Path, record: ExportRecord) -> dict[str, list[Path]]:
@@ -101,6 +113,7 @@ def _graphs_by_head(folder: Path, record: ExportRecord) -> dict[str, list[Path]]
     names = {head: list(Variant(head, "float32").files.values()) for head in ("transducer", "ctc")}
     exported = {head: own for head, own in names.items() if own[0] in record.files}
     present = {head: own for head, own in exported.items() if (folder / own[0]).exists()}
+    _as_exported(folder, record, [name for name in record.files if name.endswith(WEIGHTS_SUFFIX)])
     return {head: _as_exported(folder, record, own) for head, own in (present or exported).items()}
 
 

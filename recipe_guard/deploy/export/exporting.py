@@ -56,7 +56,7 @@ class Exporter:
         self._variants = [Variant(head, precision) for head in model.heads for precision in precisions]
         tail_seconds = streaming.input_frames * FRAME_SECONDS + _TAIL_SECONDS if streaming else None
         has_byte_tokens = model.tokenizer.is_byte_level or "<0x00>" in model.tokenizer.pieces
-        self._usage = Usage(tail_seconds, has_byte_tokens, options.num_threads)
+        self._usage = Usage(tail_seconds, has_byte_tokens, options.num_threads, kind == sherpa.WAVEFORM_TYPE)
 
     def run(self, out: OutputFolder, test_sets: Sequence[Split]) -> None:
         graphs = [name for variant in self._variants for name in variant.files.values()]
@@ -115,6 +115,7 @@ class Exporter:
         return ExportRecord(
             checkpoints=[path.name for path in self._model.checkpoints],
             streaming=self._streaming.sizes if self._streaming else None,
+            model_type=self._model.sherpa_onnx_type,
             longest_seconds=self._model.longest_seconds,
             tolerance=self._options.tolerance,
             num_threads=self._options.num_threads,

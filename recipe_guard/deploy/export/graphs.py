@@ -5,22 +5,26 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnx
 import torch
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import Tensor, nn
+from torch.nn import functional
 
-from recipe_guard.common.features import NUM_MEL_BINS
+from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS
 from recipe_guard.decode.streaming import StreamingEncoder
 from recipe_guard.decode.trained_model import TrainedModel
+from recipe_guard.deploy.export.sherpa import WAVEFORM_TYPE, WEIGHTS_SUFFIX
 
 Axes = dict[int, str]  # those whose size varies
 
 _OPSET = 17  # the last that torch 1.13 writes, and the first with a single operator for layer normalisation
 # icefall's modules are written for the tracing exporter, which is no longer torch's default.
 _BY_TRACING: dict[str, Any] = {"dynamo": False} if torch.__version__ >= "2.5" else {}
+_LARGEST_FILE_BYTES = 2_000_000_000  # ONNX holds 2 GiB
 _BATCH, _BATCH_AND_TIME = {0: "N"}, {0: "N", 1: "T"}
 _EXAMPLE_LENGTHS = (105, 90)  # 49 frames in a Zipformer, an odd number, so that the trace records how each stack pads
 
@@ -37,6 +41,8 @@ class Graph:
 
 def graphs_of(model: TrainedModel, head: str, streaming: StreamingEncoder | None) -> dict[str, Graph]:
     """By the argument of sherpa-onnx that names each."""
+    if model.sherpa_onnx_type == WAVEFORM_TYPE:
+        return {"model": _of_a_waveform(model)}
     encoder = _chunk_encoder(streaming, model.sherpa_onnx_type) if streaming else _whole_encoder(model)
     if head == "ctc":
         kind = {} if streaming else {"model_type": "zipformer2_ctc"}  # sherpa-onnx's name for this signature
@@ -72,6 +78,19 @@ def _whole_encoder(model: TrainedModel) -> Graph:
     return Graph(of_any_length, inputs, outputs, {"model_type": model.sherpa_onnx_type})
 
 
+def _of_a_waveform(model: TrainedModel) -> Graph:
+    def log_probs(samples: Tensor) -> Tensor:
+        """sherpa-onnx gives it one utterance at a time, of any length. The model takes whole rows."""
+        count = (torch.ones_like(samples, dtype=torch.int64).sum() + FRAME_SAMPLES // 2) // FRAME_SAMPLES
+        count = count.clamp(min=model.shortest_frames)
+        padded = functional.pad(samples, (0, model.shortest_frames * FRAME_SAMPLES))
+        rows = padded[:, : count * FRAME_SAMPLES].reshape(1, -1, FRAME_SAMPLES)
+        return model.ctc_log_probs(model.trace_encoder(rows, count[None])[0])
+
+    example = torch.zeros(1, _EXAMPLE_LENGTHS[0] * FRAME_SAMPLES)
+    return Graph(log_probs, {"x": (example, {1: "samples"})}, {"log_probs": {1: "T_out"}})
+
+
 def _chunk_encoder(streaming: StreamingEncoder, model_type: str) -> Graph:
     batch_size = len(_EXAMPLE_LENGTHS)
     states = {name: (state, {axis: "N"}) for name, state, axis in streaming.first_states(batch_size)}
@@ -101,20 +120,22 @@ class _WithWeights(nn.Module):
 @torch.no_grad()
 def write_graph(graph: Graph, weights: nn.Module, path: Path) -> None:
     """Only those of the `weights` that the graph uses are stored."""
-    with warnings.catch_warnings(action="ignore"):  # the tracer's doubts, which the comparison settles
+    # The tracer's doubts are settled by the comparison. A large model's weights come as many files.
+    with warnings.catch_warnings(action="ignore"), TemporaryDirectory(dir=path.parent) as scratch:
         torch.onnx.export(
             _WithWeights(graph.function, weights).eval(),
             tuple(example for example, _ in graph.inputs.values()),
-            str(path),
+            traced := f"{scratch}/graph.onnx",
             input_names=list(graph.inputs),
             output_names=list(graph.outputs),
             dynamic_axes={name: axes for name, (_, axes) in graph.inputs.items()} | dict(graph.outputs),
             opset_version=_OPSET,
             **_BY_TRACING,
         )
-    written = onnx.load(path)
+        is_large = sum(file.stat().st_size for file in Path(scratch).iterdir()) > _LARGEST_FILE_BYTES
+        written = onnx.load(traced)
     onnx.helper.set_model_props(written, {name: str(value) for name, value in graph.metadata.items()})
-    onnx.save(written, path)
+    onnx.save(written, path, save_as_external_data=is_large, location=path.stem + WEIGHTS_SUFFIX)
 
 
 def quantize(source: Path, target: Path) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +20,9 @@ class Session:
     @cached_property
     def _session(self) -> Any:
         """Made at its first use, since its threads would not survive the fork of a worker."""
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch has work between the calls
@@ -36,11 +38,12 @@ class Session:
         return list(self._session.run(None, dict(zip(self._names, arrays, strict=True))))
 
 
-class ExportedStream:
+class ExportedStream(Session):
     """Its states stay arrays from one chunk to the next. There are six for each layer of a Zipformer."""
 
     def __init__(self, graph: onnx.ModelProto, sizes: dict[str, int]) -> None:
-        self._session, self.sizes, self.metadata = Session(graph), sizes, _metadata(graph)
+        super().__init__(graph)
+        self.sizes, self.metadata = sizes, _metadata(graph)
         self.input_frames, self.stride_frames = int(self.metadata["T"]), int(self.metadata["decode_chunk_len"])
         self._states = {each.name: _shape_and_type(each.type.tensor_type) for each in graph.graph.input[1:]}
 
@@ -49,7 +52,7 @@ class ExportedStream:
             yield name, np.zeros([batch_size if size == "N" else size for size in shape], dtype), shape.index("N")
 
     def encode_chunk(self, features: Tensor, *states: Any) -> tuple[Any, ...]:
-        encoded, *next_states = self._session.run(features, *states)
+        encoded, *next_states = self.run(features, *states)
         return torch.from_numpy(encoded).to(features.device), *next_states
 
 

@@ -79,7 +79,9 @@ class ExportRecord:
     num_threads: int
     versions: dict[str, str]
     files: dict[str, Json]  # the size and the digest of each
-    longest_seconds: float = 0.0  # of a training utterance. Release 0.1.0 does not tell
+    # Release 0.1.0 has neither of these two.
+    model_type: str = ""  # as sherpa-onnx calls the encoder
+    longest_seconds: float = 0.0  # of a training utterance
     problems: list[str] = field(default_factory=list)
     not_compared: dict[str, dict[str, str]] = field(default_factory=dict)  # why, by split and id
     comparisons: list[Comparison] = field(default_factory=list)

@@ -17,6 +17,8 @@ from recipe_guard.data.text.scripts import NOTABLE_SHARE, UNSPACED_CHARACTER
 from recipe_guard.models.tokenizer import SPECIAL_PIECES, Tokenizer
 
 TOKENS_FILE, VOCABULARY_FILE = "tokens.txt", "bpe.vocab"
+WEIGHTS_SUFFIX = ".weights"  # of the file beside a graph that is too large to hold them
+WAVEFORM_TYPE = "omnilingual"  # sherpa-onnx's name for a CTC model that takes samples
 
 # The stem of each file, by the argument of sherpa-onnx that names it.
 _GRAPHS = {"transducer": {"encoder": "encoder", "decoder": "decoder", "joiner": "joiner"}, "ctc": {"model": "ctc"}}
@@ -144,6 +146,7 @@ class Usage:
     tail_seconds: float | None  # the silence that flushes a streaming model. None for any other
     has_byte_tokens: bool
     num_threads: int
+    takes_waveforms: bool = False
 
     def lines(self, variant: Variant, folder: Path) -> str:
         """They define `transcribe(samples, rate)`."""
@@ -153,6 +156,8 @@ class Usage:
         files = {argument: str(folder / name) for argument, name in (variant.files | {"tokens": TOKENS_FILE}).items()}
         arguments = "".join(f"    {argument}={value!r},\n" for argument, value in files.items())
         constructor = _CONSTRUCTORS[variant.head, self.tail_seconds is not None]
+        if self.takes_waveforms:
+            constructor = "OfflineRecognizer.from_omnilingual_asr_ctc"
         return f"recognizer = sherpa_onnx.{constructor}(\n{arguments}    num_threads={self.num_threads},\n)"
 
     def _transcribing(self) -> str:
