@@ -17,7 +17,9 @@ from recipe_guard.common.files import read_json, write_json
 from recipe_guard.data.audio.fbank import fbank
 from recipe_guard.deploy.export.sherpa import SherpaProcess
 from recipe_guard.deploy.loading import load_model
+from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.models.tokenizer import Tokenizer
+from recipe_guard.plugin.plan import PlannedFlags
 from recipe_guard.plugin.trained.icefall_model import RecipeModules
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not os.environ.get("ICEFALL_ROOT"), reason="needs ICEFALL_ROOT")]
@@ -60,6 +62,29 @@ def checkpoints_scores(model, *features):
         return model.ctc_log_probs(model.forward_encoder(batch, torch.tensor([batch.size(1)] * len(batch)))[0]).numpy()
 
 
+@torch.no_grad()
+def assert_stands_in_for(exp, tmp_path, chunk_size=None, left_context_frames=None):
+    """Its export has the same scores under both heads, and gives fine-tuning the same flags and weights."""
+    moved = shutil.copytree(exp / "export", tmp_path / "moved")
+    features = [torch.from_numpy(fbank(np.float32(speak(text)))) for text in ("GO LEFT YES", "STOP")]
+
+    def scores(folder):
+        model = load_model(folder)
+        encoded = torch.cat(model.encode(features, 100, model.streaming(chunk_size, left_context_frames)))
+        head, contexts = model.transducer, torch.tensor([[0, 0], [0, 5], [5, 7]])
+        decoded = head.decoder_projection(head.decoder(contexts))
+        return model.ctc_log_probs(encoded), head.joiner(head.encoder_projection(encoded)[:, None], decoded)
+
+    def start_of_finetuning(folder):
+        planned = PlannedFlags.of_base(Finetuning(folder), None, SCRIPT, exp / "bpe.model")
+        return planned, Finetuning(folder).average().load()["model"]
+
+    torch.testing.assert_close(scores(moved), scores(exp), atol=1e-3, rtol=0)
+    (flags, weights), (own_flags, own_weights) = map(start_of_finetuning, (moved, exp))
+    assert flags == own_flags
+    torch.testing.assert_close(weights, own_weights)
+
+
 def test_whole_utterances_of_any_length(prepared, tmp_path):
     record, session, _ = export(exp := untrained(tmp_path / "exp", prepared), prepared)
     assert (record["status"], record["streaming"]) == ("proven", None)
@@ -67,6 +92,7 @@ def test_whole_utterances_of_any_length(prepared, tmp_path):
         ("transducer", True),
         ("ctc", True),
     ]
+    assert_stands_in_for(exp, tmp_path)
     model, speech = load_model(exp), np.tile(fbank(np.float32(speak("GO LEFT YES"))), (40, 1))
     for frames in (*range(9, 26), 4100):  # each remainder of the downsampling, and beyond the table of positions
         scores = session.run(None, {"x": speech[None, :frames], "x_lens": [frames]})[0]
@@ -77,6 +103,7 @@ def test_a_causal_model_streams(prepared, tmp_path):
     exp = untrained(tmp_path / "exp", prepared, "--causal", "1")
     record, session, lines = export(exp, prepared, "--chunk-size", 8, "--left-context-frames", 20)
     assert (record["status"], record["streaming"]) == ("proven", {"chunk_size": 8, "left_context_frames": 16})
+    assert_stands_in_for(exp, tmp_path, 8, 16)
 
     model, samples = load_model(exp), np.float32(speak("GO LEFT YES STOP RIGHT"))
     for sizes, message in (((6, 64), "a multiple of 4"), ((4, 4), "at least 8")):

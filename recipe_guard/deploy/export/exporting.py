@@ -18,7 +18,6 @@ from recipe_guard.common.files import Json, file_digest, locked, read_json, writ
 from recipe_guard.common.outputs import OutputFolder
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.text.vocabulary import NORMALIZATION_FILE
-from recipe_guard.decode.guidance import Weights
 from recipe_guard.decode.lm.language_model import EXPORTED_TUNINGS
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.export import sherpa
@@ -183,7 +182,9 @@ def _lm_tunings(exp_dir: Path) -> Json:
     for path in sorted(exp_dir.glob("lm/*/*.json")):
         with suppress(RecipeError):  # decoding passes over a damaged one too
             tunings[path.parent.name][path.stem] = {
-                name: value for name, value in read_json(path).items() if name in (*Weights._fields, "tuned_on")
+                name: value
+                for name, value in read_json(path).items()
+                if isinstance(value, int | float) or name == "tuned_on"
             }
     return tunings
 
