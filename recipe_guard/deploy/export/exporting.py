@@ -181,11 +181,9 @@ def _lm_tunings(exp_dir: Path) -> Json:
     tunings: Json = defaultdict(dict)
     for path in sorted(exp_dir.glob("lm/*/*.json")):
         with suppress(RecipeError):  # decoding passes over a damaged one too
-            tunings[path.parent.name][path.stem] = {
-                name: value
-                for name, value in read_json(path).items()
-                if isinstance(value, int | float) or name == "tuned_on"
-            }
+            tuning = read_json(path)
+            numbers = {name: value for name, value in tuning.items() if isinstance(value, int | float)}
+            tunings[path.parent.name][path.stem] = numbers | {"tuned_on": tuning.get("tuned_on")}
     return tunings
 
 
