@@ -15,7 +15,6 @@ from recipe_guard.common.files import read_json
 from recipe_guard.deploy.export import graphs
 from recipe_guard.deploy.export.onnx_parts import Session
 from recipe_guard.deploy.loading import load_model
-from recipe_guard.experiment import checkpoints
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +49,7 @@ def test_it_is_proven_opens_without_transformers_and_is_fine_tuned_from(prepared
     run("export", *flags, "--tolerance", 1000, setup=make_every_graph_large)
     record = read_json(export / "export.json")
     assert (record["status"], record["comparisons"][0]["equal"] >= 10) == ("proven", True)
-    assert "ctc.weights" in record["files"]
+    assert (export / "ctc.weights").stat().st_mode == (export / "ctc.onnx").stat().st_mode
 
     printed = run("transcribe", "--exp-dir", export, clip := wav(tmp_path / "clip.wav"), setup=hide_transformers).out
     assert printed == f"{clip}\t{Recognizer(base).transcribe(clip).text}\n"
@@ -58,5 +57,4 @@ def test_it_is_proven_opens_without_transformers_and_is_fine_tuned_from(prepared
     data, start = tmp_path / "data", ("--finetune-from", export)
     prepare(data, "--train", speech_dir(tmp_path / "train", 8), stages=["fbank", ("bpe", *start), ("limits", *start)])
     run("train", "--data-dir", data, "--exp-dir", tmp_path / "tuned", *start, "--num-epochs", 1, "--base-lr", 1e-12)
-    tuned = checkpoints.load(tmp_path / "tuned/epoch-1.pt")["model"]
-    torch.testing.assert_close(tuned, load_model(base).module.state_dict())
+    torch.testing.assert_close(*(load_model(folder).module.state_dict() for folder in (tmp_path / "tuned", base)))

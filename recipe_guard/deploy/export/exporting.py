@@ -83,8 +83,9 @@ class Exporter:
             self._write_card(staging, record, test_sets, decoded_sets)
             write_lines(staging / ".gitignore", _NOT_FOR_UPLOAD)
             record.without_utterances().write(staging)
-        with suppress(OSError):  # the experiment may be somebody else's
-            record.write(self._exp_dir, CHECK_FILE)
+        if Experiment(self._exp_dir).epochs():  # and not a published model
+            with suppress(OSError):  # it may be somebody else's
+                record.write(self._exp_dir, CHECK_FILE)
         failed.remove("export")
         if [path.name for path in failed.path.glob("*")] == [outputs.RECORD_FILE]:
             shutil.rmtree(failed.path)

@@ -1,6 +1,7 @@
 """A trained model, cut into the graphs that sherpa-onnx runs, and each traced into an ONNX file."""
 
 import logging
+import shutil
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -135,7 +136,9 @@ def write_graph(graph: Graph, weights: nn.Module, path: Path) -> None:
         is_large = sum(file.stat().st_size for file in Path(scratch).iterdir()) > _LARGEST_FILE_BYTES
         written = onnx.load(traced)
     onnx.helper.set_model_props(written, {name: str(value) for name, value in graph.metadata.items()})
-    onnx.save(written, path, save_as_external_data=is_large, location=path.stem + WEIGHTS_SUFFIX)
+    onnx.save(written, path, save_as_external_data=is_large, location=(beside := path.with_suffix(WEIGHTS_SUFFIX)).name)
+    if is_large:
+        shutil.copymode(path, beside)  # onnx lets only the owner read it
 
 
 def quantize(source: Path, target: Path) -> None:
