@@ -13,12 +13,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-SIZES = ("tiny", "small", "medium", "large")
+SIZES = ("tiny", "mini", "small", "medium", "large")
 # The size for a corpus of fewer than so many hours.
 _SIZE_BELOW_HOURS = {
     "cuda": (("tiny", 2), ("small", 30), ("medium", 300), ("large", math.inf)),
-    "cpu": (("tiny", 20), ("small", math.inf)),
+    "cpu": (("tiny", 2), ("mini", 50), ("small", math.inf)),
 }
+_ICEFALLS_SIZE = {"mini": "tiny", "large": "medium"}  # with about as many parameters as ours
 
 # On a CPU a small batch costs little more per second of audio, and more steps learn more.
 FEWEST_STEPS_PER_EPOCH = {"cuda": 50, "cpu": 100}
@@ -30,7 +31,7 @@ ICEFALLS_EPOCHS = 30
 _ICEFALLS_HOURS = 900  # from here on, its recipes keep their own settings
 _ICEFALLS_WARM_UP_SHARE = 0.08  # of the steps. With 25,000, that is its own 2,000
 
-_BASE_LR = {"tiny": 2e-3, "small": 1.5e-3, "medium": 1.2e-3, "large": 1e-3}  # of our Conformer
+_BASE_LR = {"tiny": 4e-3, "mini": 6e-3, "small": 3e-3, "medium": 2e-3, "large": 1.5e-3}  # of our Conformer
 
 # SpecAugment hinders a model while it finds its first alignments, and when it finds them is down to chance.
 _FEWEST_UNMASKED_STEPS = 500
@@ -44,7 +45,7 @@ _FEWEST_STEPS_FOR_WAV2VEC2_TO_MASK = 1000
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """Its schedule goes by the automatic epochs and not by --num-epochs, so that a run can be extended."""
+    """A run of fewer than its epochs follows the start of the same schedule, so that it can be extended."""
 
     seconds: float  # of the corpus
     device_type: str
@@ -65,9 +66,8 @@ class TrainingPlan:
 
     @property
     def size(self) -> str:
-        """icefall's medium has as many parameters as our large."""
         size = next(name for name, limit in _SIZE_BELOW_HOURS[self.device_type] if self.hours < limit)
-        return "medium" if self.suits_icefall or (self.is_icefalls and size == "large") else size
+        return "medium" if self.suits_icefall else _ICEFALLS_SIZE.get(size, size) if self.is_icefalls else size
 
     @property
     def epochs(self) -> int:
@@ -100,7 +100,7 @@ class TrainingPlan:
         return Schedule(
             base_lr=_BASE_LR[size or self.size] * self.learning_rate_share,
             warm_step=math.ceil(_ICEFALLS_WARM_UP_SHARE * steps) if self.is_icefalls else warm_step,
-            lr_epochs=self.epochs / 3,
+            last_epoch=self.epochs,
             unmasked_steps=_FEWEST_FINETUNING_STEPS_WITH_MASKING if is_short_finetuning else _FEWEST_UNMASKED_STEPS,
             most_unmasked_steps=min(steps // 2, _MOST_UNMASKED_STEPS),
         )
@@ -136,7 +136,6 @@ class Wav2Vec2Plan(TrainingPlan):
         return Schedule(
             base_lr=1e-4 if self.keeps_head else 3e-4,
             warm_step=math.ceil(steps / 10),
-            lr_epochs=self.epochs,
             unmasked_steps=0 if steps >= _FEWEST_STEPS_FOR_WAV2VEC2_TO_MASK else _FEWEST_STEPS_FOR_WAV2VEC2_TO_MASK,
             last_epoch=self.epochs,
         )
@@ -148,10 +147,10 @@ class Schedule:
 
     base_lr: float
     warm_step: int
-    lr_epochs: float  # the rate stays near its peak for this long, then falls as 1 / epoch
+    last_epoch: int  # the rate falls in a straight line, to nothing at this epoch's end
+    lr_epochs: float | None = None  # if given, it stays near its peak for this long instead, then falls as 1 / epoch
     unmasked_steps: int = _FEWEST_UNMASKED_STEPS
     most_unmasked_steps: int = 0  # while SpecAugment waits for dev
-    last_epoch: int | None = None  # if given, the rate falls in a straight line, to nothing at this epoch's end
 
     @property
     def first_masked_step(self) -> int:
@@ -162,9 +161,12 @@ class Schedule:
         return min(1.0, step / self.warm_step) if self.warm_step else 1.0
 
     def learning_rate(self, step: int, epochs_done: float) -> float:
-        if self.last_epoch:
-            return self.base_lr * self.warmth(step) * (1 - epochs_done / self.last_epoch)
-        return self.base_lr * self.warmth(step) / math.hypot(1.0, epochs_done / self.lr_epochs)
+        share = 1 / math.hypot(1, epochs_done / self.lr_epochs) if self.lr_epochs else 1 - epochs_done / self.last_epoch
+        return self.base_lr * self.warmth(step) * share
+
+    @property
+    def decay(self) -> str:
+        return f"--lr-epochs {self.lr_epochs:.3g}" if self.lr_epochs else f"falling to 0 by epoch {self.last_epoch}"
 
 
 def masks_wait_for_dev(experiment: Experiment, epoch: int, ranks: "Ranks") -> bool:

@@ -3,7 +3,7 @@
 Nothing in it looks across the batch or at padding, so an utterance's result does not depend on its batch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
@@ -30,10 +30,12 @@ class Size:
     kernel_size: int  # of the depthwise convolution, in frames of 40 ms
     subsampling_channels: int
     joiner_dim: int
+    halved_layers: int = 0  # those before the last, which run at half the frame rate unless the model is causal
 
 
 PRESETS = {
     "tiny": Size(96, 3, 4, 192, 15, 16, 96),
+    "mini": Size(128, 7, 4, 256, 9, 16, 128, halved_layers=6),
     "small": Size(192, 8, 4, 768, 15, 64, 256),
     "medium": Size(256, 14, 4, 1024, 31, 128, 512),
     "large": Size(512, 12, 8, 1792, 31, 128, 512),
@@ -216,6 +218,12 @@ class Block(nn.Module):
         return torch.addcmul(x, branch, kept.mul_(scale / (1 - share)))
 
 
+def _through(blocks: Iterable[nn.Module], x: Tensor, context: Context) -> Tensor:
+    for block in blocks:
+        x = block(x, context)
+    return x
+
+
 class Conformer(nn.Module):
     feature_mean: Tensor
 
@@ -235,16 +243,34 @@ class Conformer(nn.Module):
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, feature_dim) to (B, about T / 4, dim), with the new lengths."""
         x, lengths = self.subsample(features), self.subsampling.output_lengths(lengths)
-        rotation = self.rotation(torch.arange(x.size(1), device=x.device))
-        return self.encode(x, Context(is_real(lengths, x.size(1))[:, None, None], rotation)), lengths
+        real = is_real(lengths, x.size(1))
+        context, blocks = self._context(real), list(self.blocks)
+        first_halved = len(blocks) - 1 - self.size.halved_layers
+        x = _through(blocks[:first_halved], x, context)
+        if self.size.halved_layers:
+            x = x + self._change_at_half_rate(blocks[first_halved:-1], x, real)
+        return self.norm(blocks[-1](x, context)), lengths
+
+    def _change_at_half_rate(self, blocks: Iterable[nn.Module], x: Tensor, real: Tensor) -> Tensor:
+        """What the blocks add to the mean of each pair of frames. They cost half as much, and hear twice as far."""
+        padded = functional.pad(x * real.unsqueeze(2), (0, 0, 0, 1))
+        pairs = (padded[:, :-1:2] + padded[:, 1::2]) / 2
+        change = _through(blocks, pairs, self._context(real[:, ::2])) - pairs
+        return change.repeat(1, 1, 2).view(x.size(0), -1, self.size.dim)[:, : x.size(1)]
+
+    def _context(self, real: Tensor) -> Context:
+        return Context(real[:, None, None], self.rotation(torch.arange(real.size(1), device=real.device)))
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """The weights that mix channels, after the input's own."""
+        layers = [self.subsampling.second, *(each for each in self.modules() if isinstance(each, nn.Linear))]
+        return [cast(nn.Parameter, layer.weight) for layer in layers]
 
     def subsample(self, features: Tensor) -> Tensor:
         return self.subsampling((features.clamp(min=FEATURE_FLOOR) - self.feature_mean) / _FEATURE_SPREAD)
 
     def encode(self, x: Tensor, context: Context) -> Tensor:
-        for block in self.blocks:
-            x = block(x, context)
-        return self.norm(x)
+        return self.norm(_through(self.blocks, x, context))
 
     def rotation(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The cosines and sines by which `rotate` gives each frame its position."""

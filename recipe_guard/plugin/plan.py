@@ -56,6 +56,7 @@ SIZES: dict[str, Flags] = {
         "--encoder-unmasked-dim": "192,192,256,320,256,192",
     },
 }
+SIZES["mini"] = SIZES["tiny"] | {"--num-encoder-layers": "1,2,2"}
 SHAPING = frozenset(SIZES["tiny"])
 
 _LAYER = re.compile(r"encoder\.encoders\.(\d+)\.(?:encoder\.)?layers\.(\d+)\.(.+)")

@@ -51,7 +51,6 @@ from recipe_guard.train.unguarded import Unguarded
 log = logging.getLogger(__name__)
 
 _MAX_GRAD_NORM = 5.0
-_WEIGHT_DECAY = 0.05
 _SCHEDULE_OPTIONS = ("base_lr", "warm_step", "lr_epochs")
 _OUTPUT_FRAMES_PER_SECOND = 1 / (SUBSAMPLING * FRAME_SECONDS)
 
@@ -133,13 +132,7 @@ class Run:
         if self.ranks.world_size > 1:
             # Without device_ids, which would move the lengths to the GPU too. The guard stops its buffer broadcasts.
             wrapped = nn.parallel.DistributedDataParallel(self.model)
-        learning = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in learning if p.dim() > 1], "weight_decay": _WEIGHT_DECAY},
-            {"params": [p for p in learning if p.dim() <= 1], "weight_decay": 0.0},
-        ]
-        is_fast = {"foreach": True} if torch.__version__ < "2.4" else {"fused": True}
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), **is_fast)
+        self.optimizer = self.trainee.make_optimizer()
         self.scaler = make_scaler(self.device, self.precision)
         self.objective = Objective(wrapped, settings.heads, self.tokenizer, options.backend, self.precision)
         self.guard = Guard(
@@ -223,11 +216,10 @@ class Run:
     def _plan_schedule(self, stored: dict[str, Any] | None) -> None:
         options, automatic = self.options, self._plan.schedule(self._steps_per_epoch, self.trainee.size)
         given = {name: value for name in _SCHEDULE_OPTIONS if (value := getattr(options, name)) is not None}
+        self.num_epochs = options.num_epochs or self._plan.epochs
+        given["last_epoch"] = max(self.num_epochs, self._plan.epochs)
         self.schedule = Schedule(**(stored or asdict(automatic)) | given)
         self.rollback.peak_rate = self.schedule.base_lr
-        self.num_epochs = options.num_epochs or self._plan.epochs
-        if self.schedule.last_epoch:
-            self.schedule = replace(self.schedule, last_epoch=self.num_epochs)
         self._provenance.chosen = {name: getattr(self.schedule, name) for name in _SCHEDULE_OPTIONS}
         self._provenance.chosen |= {f"use_{each}": self.precision == each for each in ("fp16", "bf16")}
         self._provenance.chosen |= self.trainee.chosen
@@ -238,7 +230,7 @@ class Run:
             f"({self.parameter_count / 1e6:.1f}M parameters), "
             f"--num-epochs {self.num_epochs} ({self._steps_per_epoch} steps each), "
             f"--warm-step {self.schedule.warm_step} (warm-up), --base-lr {self.schedule.base_lr:g}, "
-            f"--lr-epochs {self.schedule.lr_epochs:.3g}."
+            f"{self.schedule.decay}."
         )
 
     def _plan_augmentation(self, stored: dict[str, Any] | None) -> None:

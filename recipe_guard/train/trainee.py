@@ -28,6 +28,7 @@ from recipe_guard.models.conformer import PRESETS
 from recipe_guard.models.tokenizer import SPECIAL_PIECES, Tokenizer
 from recipe_guard.models.wav2vec2 import Wav2Vec2Ctc, Wav2Vec2Settings, load_published
 from recipe_guard.runtime.random_streams import seed_everything
+from recipe_guard.train.optimizer import Muon, make_adamw
 from recipe_guard.train.options import TrainOptions
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,9 @@ class Trainee(ABC):
     def chosen(self) -> Json:
         """The options that shape it, as auto has settled them. The log shows the first."""
 
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return make_adamw(self.module)
+
     def meet_the_data(self, sample_features: Callable[[int], list[Tensor]]) -> None:  # noqa: B027
         """Before a new run's first step. `sample_features` gives those of about so many training cuts."""
 
@@ -98,6 +102,7 @@ class Trainee(ABC):
 class ConformerTrainee(Trainee):
     trained = TrainedConformer
     module: AsrModel
+    _optimizer = "muon"
 
     @staticmethod
     def module_of(stored_settings: Json) -> AsrModel:
@@ -131,6 +136,14 @@ class ConformerTrainee(Trainee):
             kind = "causal" if is_causal else "not causal"
             raise RecipeError(f"{options.exp_dir} holds a model that is {kind}, against --causal. {START_AFRESH}")
         self._build_like(checkpoint)
+        self._optimizer = checkpoint.get("optimizer_name", "adamw")
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        is_muon = self._optimizer == "muon"
+        return Muon(self.module, self.module.encoder.hidden_matrices()) if is_muon else make_adamw(self.module)
+
+    def checkpoint(self) -> Checkpoint:
+        return super().checkpoint() | {"optimizer_name": self._optimizer}
 
     @property
     def chosen(self) -> Json:
