@@ -129,13 +129,13 @@ def fbank(options: FbankOptions, jobs: Jobs, data: DataDir, tolerance: Tolerance
 
 @click.command()
 @flag("tokens", option("auto", click.Choice(["auto", "bpe", "char"]), "auto is char for text without spaces."))
-@flag(
-    "vocab_size", option(500, Bounded(1, 2**31 - 1), "BPE pieces. Adjusted if the text cannot support it.", metavar="N")
-)
+@flag("vocab_size", automatic(Bounded(1, 2**31 - 1), "N", "BPE pieces. auto goes by the amount of text."))
 @click.option("--bpe-model", type=EXISTING_FILE, help="Use this sentencepiece model instead of training one.")
 @takes(Finetuning, "finetune_from", "new_tokenizer")
 @_stage
-def bpe(data: DataDir, tolerance: Tolerance, tokens: str, vocab_size: int, bpe_model: Path | None, **base: Any) -> None:
+def bpe(
+    data: DataDir, tolerance: Tolerance, tokens: str, vocab_size: int | None, bpe_model: Path | None, **base: Any
+) -> None:
     """Stage 2: train the tokenizer."""
     from recipe_guard.data.stages.bpe_stage import run_bpe
 

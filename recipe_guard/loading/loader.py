@@ -31,6 +31,8 @@ from recipe_guard.runtime.random_streams import seed_everything
 
 # Many short time masks, which cannot hide a whole word. Time warping costs much and gives little.
 _SPEC_AUGMENT = SpecAugment(time_warp_factor=None, frames_mask_size=25)
+# Noise and a narrow band hide much already.
+_LIGHT_SPEC_AUGMENT = SpecAugment(None, features_mask_size=12, frames_mask_size=20, max_frames_mask_fraction=0.1)
 
 Augment = Callable[[Batch, list[int]], Batch]  # with the frames of each row
 
@@ -138,8 +140,9 @@ class Augmentation:
                 frames = batches.lengths(batch) if "is_noise" in batch else frames
             if number >= self.first_masked_batch and batch["inputs"].size(2) == NUM_MEL_BINS:
                 seed_everything(self.seed, cuts)
+                mask = _LIGHT_SPEC_AUGMENT if number >= self.first_augmented_batch else _SPEC_AUGMENT
                 for row, length in zip(batch["inputs"], frames, strict=True):
-                    row[:length] = _SPEC_AUGMENT(row[None, :length])[0]
+                    row[:length] = mask(row[None, :length])[0]
             return batch
 
         return augment

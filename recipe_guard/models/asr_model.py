@@ -23,6 +23,7 @@ class ModelSettings:
     context_size: int = 2  # tokens that the transducer's decoder sees
     dropout: float = 0.1
     causal: bool = False
+    has_decoder_dropout: bool = False  # without it, the decoder learns a small corpus's text by heart
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "ModelSettings":
@@ -36,7 +37,8 @@ class AsrModel(nn.Module):
         size = settings.size
         self.encoder = (CausalConformer if settings.causal else Conformer)(size, settings.feature_dim, settings.dropout)
         if "transducer" in settings.heads:
-            self.transducer = Transducer(size.dim, size.joiner_dim, settings.vocab_size, settings.context_size)
+            dropout = settings.dropout * settings.has_decoder_dropout
+            self.transducer = Transducer(size.dim, size.joiner_dim, settings.vocab_size, settings.context_size, dropout)
         if "ctc" in settings.heads:
             self.ctc = expect_blank(nn.Linear(size.dim, settings.vocab_size))
 

@@ -77,10 +77,11 @@ class TransducerHead(nn.Module):
 
 
 class Transducer(TransducerHead):
-    def __init__(self, encoder_dim: int, dim: int, vocab_size: int, context_size: int) -> None:
+    def __init__(self, encoder_dim: int, dim: int, vocab_size: int, context_size: int, dropout: float) -> None:
         super().__init__()
         self.context_size = context_size
         self.embedding = nn.Embedding(vocab_size, dim)
+        self.dropout = nn.Dropout(dropout)
         self.context = nn.Linear(context_size * dim, dim)
         self.encoder_projection = nn.Linear(encoder_dim, dim)
         self.decoder_projection = nn.Linear(dim, dim)
@@ -89,7 +90,7 @@ class Transducer(TransducerHead):
         self.simple_lm = nn.Linear(dim, vocab_size)
 
     def decoder(self, contexts: Tensor) -> Tensor:
-        return self.context(self.embedding(contexts).flatten(-2)).relu()
+        return self.dropout(self.context(self.dropout(self.embedding(contexts)).flatten(-2)).relu())
 
 
 def _readable(scores: Tensor, backend: ModuleType) -> Tensor:

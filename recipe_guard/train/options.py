@@ -24,7 +24,7 @@ class TrainOptions(StepOptions, RunOptions, Folders):
     base_lr: float | None = automatic(POSITIVE, "RATE", "The peak learning rate.")
     warm_step: int | None = automatic(click.IntRange(0), "N", "Steps of warm-up.")
     lr_epochs: float | None = automatic(POSITIVE, "N", "Let the rate fall as 1/epoch after so many epochs.")
-    dropout: float = option(0.1, Number(0, 1, max_open=True), "In the encoder.")
+    dropout: float = option(0.1, Number(0, 1, max_open=True), "In the encoder and the transducer's decoder.")
     frozen_layers: int | None = automatic(
         click.IntRange(0), "N", "The lower layers of a wav2vec2 that stay as they are. auto goes by hours and device."
     )

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 START_AFRESH = "Use another --exp-dir, or remove this one to start afresh."
 _CUTS_TO_CENTER_ON = 200
+_VOCABULARY_OF_LONG_PIECES = 300  # below it, two pieces hold too little of a word for the transducer's decoder
 
 
 class Trainee(ABC):
@@ -119,7 +120,9 @@ class ConformerTrainee(Trainee):
             self._take_weights(base)
             return
         self.size = options.size or self.plan.size
-        self._build(ModelSettings(PRESETS[self.size], options.heads, len(self.tokenizer)))
+        settings = ModelSettings(PRESETS[self.size], options.heads, len(self.tokenizer), has_decoder_dropout=True)
+        can_learn_spelling = self.size != "tiny" and len(self.tokenizer) < _VOCABULARY_OF_LONG_PIECES
+        self._build(replace(settings, context_size=3) if can_learn_spelling else settings)
 
     def meet_the_data(self, sample_features: Callable[[int], list[Tensor]]) -> None:
         if not self.options.finetuning and (samples := sample_features(_CUTS_TO_CENTER_ON)):

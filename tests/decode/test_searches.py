@@ -82,7 +82,7 @@ def test_the_topology_follows_the_vocabulary():
 
 def random_head(seed, vocab_size):
     torch.manual_seed(seed)
-    head = Transducer(8, 8, vocab_size, 2).requires_grad_(False)
+    head = Transducer(8, 8, vocab_size, 2, dropout=0.0).requires_grad_(False)
     head.output.weight.normal_()
     head.output.bias.zero_()
     return head

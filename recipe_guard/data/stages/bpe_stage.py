@@ -13,7 +13,13 @@ from recipe_guard.common.mixture import label_of
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.stages.stage import Stage, Tolerance
-from recipe_guard.data.text.vocabulary import advise, choose_and_train, unknown_characters, with_alphabet
+from recipe_guard.data.text.vocabulary import (
+    ICEFALLS_VOCAB_SIZE,
+    advise,
+    choose_and_train,
+    unknown_characters,
+    with_alphabet,
+)
 from recipe_guard.experiment import published
 from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.models.tokenizer import Tokenizer
@@ -24,7 +30,12 @@ _UNKNOWN_RATE_WORTH_A_WARNING = 0.001
 
 
 def run_bpe(
-    data: DataDir, tokens: str, vocab_size: int, supplied: Path | None, finetuning: Finetuning, tolerance: Tolerance
+    data: DataDir,
+    tokens: str,
+    vocab_size: int | None,
+    supplied: Path | None,
+    finetuning: Finetuning,
+    tolerance: Tolerance,
 ) -> None:
     keeps_tokenizer = bool(finetuning) and not finetuning.new_tokenizer and not finetuning.published_folder
     alphabet = _alphabet_of_base(finetuning, is_chosen=bool(supplied) or tokens == "bpe")
@@ -37,6 +48,8 @@ def run_bpe(
     cuts = [file_digest(data.prepared(data.cuts(split))) for split in data.splits()]
     # auto adds nothing to the fingerprint, so that a folder prepared without --tokens keeps its tokenizer.
     choice = [] if tokens == "auto" else [tokens, *alphabet]
+    if not vocab_size and Stage(data, "bpe", cuts, ICEFALLS_VOCAB_SIZE, *choice).last_ran_on_these_inputs:
+        vocab_size = ICEFALLS_VOCAB_SIZE  # as earlier releases prepared every folder. Their runs need that tokenizer
     stage = Stage(data, "bpe", cuts, file_digest(supplied) if supplied else vocab_size, *choice)
 
     def work() -> None:

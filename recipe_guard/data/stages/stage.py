@@ -99,9 +99,12 @@ class Stage:
                         self._last_good.restore()
                 raise
 
+    @property
+    def last_ran_on_these_inputs(self) -> bool:
+        return self.name in self._stamps and self._stamps[self.name].fingerprint == self._fingerprint
+
     def _is_up_to_date(self) -> bool:
-        stamp = self._stamps.get(self.name)
-        if not stamp or stamp.states is None or stamp.retry or stamp.fingerprint != self._fingerprint:
+        if not self.last_ran_on_these_inputs or (stamp := self._stamps[self.name]).states is None or stamp.retry:
             return False
         *_, latest = self._stamps.values()
         if damaged := _changed_files(self.data, stamp.states | latest.ledgers):

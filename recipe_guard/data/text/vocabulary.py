@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import string
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 _RESERVED_CHARACTERS = "\u2581\u2585\0"  # sentencepiece's own marks for a space and for the unknown
 _LONGEST_WORD = 500  # in a script without spaces a whole transcript is one word
 _LONGEST_MEAN_WORD = 12  # characters; a list of real words stays below it
+ICEFALLS_VOCAB_SIZE = 500
+_FEWEST_MERGES = 150  # with fewer, fast speech has nearly as many tokens as the encoder has frames
 _FEWEST_TRANSCRIPTS_TO_JUDGE = 20
 _FEWEST_USES_OF_A_PIECE = 20  # on average, for a model to learn them
 _MOST_SHARE_TO_ADD = 0.2  # of the text's characters, to a published model's head
@@ -43,7 +46,7 @@ _SPECIAL_PIECE = regex.compile(r"<.+>")  # <blk>, or a byte
 _NOTABLE_UNKNOWN_SHARE = 0.01  # of the characters
 
 
-def choose_and_train(texts: Sequence[str], words: Counter[str], tokens: str, vocab_size: int) -> Tokenizer:
+def choose_and_train(texts: Sequence[str], words: Counter[str], tokens: str, vocab_size: int | None) -> Tokenizer:
     """`words` counts those of `texts`, and `tokens` is auto, bpe or char."""
     share = unspaced_share(texts)
     lacks_spaces = share >= 0.5 or _are_run_together(words, len(texts))
@@ -87,7 +90,7 @@ def _are_run_together(words: Counter[str], transcripts: int) -> bool:
     return len(characters) > _LONGEST_MEAN_WORD * len(words) or cased < len(characters) / 2
 
 
-def train_tokenizer(words: Counter[str], vocab_size: int, merge_unspaced: bool = True) -> Tokenizer:
+def train_tokenizer(words: Counter[str], vocab_size: int | None, merge_unspaced: bool = True) -> Tokenizer:
     """BPE. Without `merge_unspaced`, each character of a script without spaces stays a piece of its own."""
     pieces = _trainable(words)
     characters = sorted({character for piece in pieces for character in piece})
@@ -98,11 +101,13 @@ def train_tokenizer(words: Counter[str], vocab_size: int, merge_unspaced: bool =
     tokenizer = _train(
         pieces,
         model_type="bpe",
-        vocab_size=max(vocab_size, smallest),
+        vocab_size=max(vocab_size, smallest) if vocab_size else _suitable_size(words, smallest),
         required_chars="".join(sorted(set(characters) - set(single))),
         user_defined_symbols=single,
     )
-    if vocab_size < smallest:
+    if not vocab_size:
+        log.info(f"For {plural(words.total(), 'word')}, --vocab-size auto is {len(tokenizer):,}.")
+    elif vocab_size < smallest:
         log.warning(
             f"--vocab-size {vocab_size} cannot hold the text's {len(characters):,} characters. "
             f"Using the smallest size that can, {len(tokenizer):,}."
@@ -112,6 +117,13 @@ def train_tokenizer(words: Counter[str], vocab_size: int, merge_unspaced: bool =
             f"The text cannot support --vocab-size {vocab_size}. Using the largest that it can, {len(tokenizer):,}."
         )
     return tokenizer
+
+
+def _suitable_size(words: Counter[str], smallest: int) -> int:
+    """Words that are all heard often enough can be pieces of their own. Else less text needs shorter pieces."""
+    is_closed = words.total() >= _FEWEST_USES_OF_A_PIECE * len(words)
+    size = ICEFALLS_VOCAB_SIZE if is_closed else min(math.isqrt(words.total()), ICEFALLS_VOCAB_SIZE)
+    return max(size, smallest + _FEWEST_MERGES)
 
 
 def train_characters(words: Counter[str]) -> Tokenizer:
