@@ -82,7 +82,13 @@ def test_the_presets_run_from_two_cores_to_about_70m_parameters():
 
 
 def test_auto_grows_the_model_and_shortens_the_run_with_the_corpus():
-    assert [TrainingPlan(hours * 3600, "cuda").size for hours in (1, 10, 100, 960)] == list(PRESETS)
+    assert [TrainingPlan(hours * 3600, "cuda").size for hours in (1, 10, 100, 960)] == [
+        "tiny",
+        "small",
+        "medium",
+        "large",
+    ]
+    assert [TrainingPlan(hours * 3600, "cpu").size for hours in (1, 10, 100)] == ["tiny", "mini", "small"]
     assert TrainingPlan(10 * 3600, "cpu").size == "tiny"
     epochs = [TrainingPlan(hours * 3600, device).epochs for hours, device in ((1, "cuda"), (960, "cuda"), (960, "cpu"))]
     assert epochs[0] > epochs[1] > epochs[2]
