@@ -1,5 +1,6 @@
 """What must be the same under the recipe's own trainer and under an icefall script."""
 
+import itertools
 import logging
 import os
 import sys
@@ -42,6 +43,17 @@ def icefall(data, exp, *flags, **options):
 
 
 both = pytest.mark.parametrize("train", [own, icefall])
+
+
+@both
+@pytest.mark.slow
+def test_a_corpus_that_is_too_small_for_its_vocabulary_is_told_before_the_first_epoch(train, data, tmp_path):
+    cuts = list(read_jsonl(path := data / "fbank/cuts_train.jsonl.gz"))
+    for cut, letters in zip(cuts, itertools.product("GOST", repeat=3), strict=False):
+        cut["supervisions"][0]["text"] = "".join(letters)
+    write_jsonl(path, cuts)
+    before, _, after = train(data, tmp_path / "exp").err.partition("Epoch 1")
+    assert ("64 of them are said only once" in before, bool(after)) == (True, True)
 
 
 @both

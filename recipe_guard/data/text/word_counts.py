@@ -65,6 +65,6 @@ class WordCounts:
 
 
 def warn_if_too_small(data: DataDir) -> None:
-    """Before a model is trained from random weights."""
-    if (counts := WordCounts.of_train(data)).is_too_small:
+    """Before a model is trained from random weights. A run from Shar needs no manifest."""
+    if data.cuts("train").exists() and (counts := WordCounts.of_train(data)).is_too_small:
         log.warning(f"{counts} A model trained from nothing will make many errors. {PRETRAINED_START} {MORE_DATA}")
