@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from recipe_guard.plugin.plan import SIZES
 from recipe_guard.plugin.script.patching import Checklist, Script
+from recipe_guard.plugin.shapes import SIZES
 
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 7
 _UTTERANCES, _FRAMES = 4, 350  # 14 s of audio

@@ -12,13 +12,14 @@ import click
 
 from recipe_guard.cli.decoding import splits_option
 from recipe_guard.common.errors import UsageError
-from recipe_guard.common.options import COUNT, EXISTING, FOLDER, Folders, check_options, takes
+from recipe_guard.common.options import COUNT, EXISTING, EXISTING_FOLDER, FOLDER, Folders, check_options, takes
 from recipe_guard.common.outputs import OutputFolder
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.options import ImportForModelOptions
 from recipe_guard.decode.options import METHODS, GuidanceOptions, ModelOptions, SearchOptions
 from recipe_guard.deploy.export.record import USUAL_FOLDER
-from recipe_guard.deploy.options import ExportOptions, SegmentOptions, StreamOptions
+from recipe_guard.deploy.options import ExportOptions, LabelOptions, SegmentOptions, StreamOptions
+from recipe_guard.experiment.published import ModelName
 
 log = logging.getLogger(__name__)
 
@@ -98,12 +99,47 @@ def segment(
     Stretches where the audio and the text disagree are left out, and listed in OUT/left_out.jsonl.
     """
     from recipe_guard.deploy.loading import load_model
-    from recipe_guard.deploy.segmenting import require_free, segment_corpus
+    from recipe_guard.deploy.segmented_corpus import require_free
+    from recipe_guard.deploy.segmenting import segment_corpus
 
     require_free(src, out)
     model = load_model(exp_dir, choice)
     model.move_to_device()
     click.echo(segment_corpus(model, src, out, reading, options))
+
+
+@click.command(short_help="Have a model transcribe recordings, as training data.")
+@click.argument("audio", type=EXISTING)
+@click.argument("out", type=FOLDER)
+@click.option(
+    "--teacher",
+    type=ModelName(),
+    required=True,
+    metavar="EXP|EXPORT|FOLDER|HUB_ID",
+    help="A model of ours or a published one, such as openai/whisper-base.",
+)
+@click.option("--data-dir", type=EXISTING_FOLDER, help="Follow its training text. [default: data, if it is there]")
+@takes(LabelOptions)
+@takes(ImportForModelOptions)
+@takes(ModelOptions)
+def label(
+    options: LabelOptions,
+    reading: ImportForModelOptions,
+    choice: ModelOptions,
+    audio: Path,
+    out: Path,
+    teacher: Path,
+    data_dir: Path | None,
+) -> None:
+    """Cut AUDIO's recordings at pauses, and write what the teacher is sure of to the Kaldi directory OUT.
+
+    AUDIO is a folder, a file, or a Kaldi directory. The rest is listed in OUT/left_out.jsonl. The same command resumes.
+    """
+    from recipe_guard.deploy.labelling.job import label_recordings
+    from recipe_guard.deploy.segmented_corpus import require_free
+
+    require_free(audio, out)
+    click.echo(label_recordings(teacher, audio, out, DataDir(data_dir or Folders.data_dir), options, reading, choice))
 
 
 @click.command(short_help="Write files for sherpa-onnx, and prove them on the test sets.")
@@ -158,4 +194,4 @@ def _usual_data(exp_dir: Path, is_needed: bool) -> DataDir | None:
     return None
 
 
-COMMANDS = (transcribe, segment, export)
+COMMANDS = (transcribe, segment, label, export)

@@ -1,8 +1,10 @@
-"""What a user can ask of a stream, of `segment` and of `export`. Imports no torch."""
+"""What a user can ask of a stream, of `segment`, of `label` and of `export`. Imports no torch."""
 
 from dataclasses import dataclass
 
-from recipe_guard.common.options import COUNT, NOT_NEGATIVE, POSITIVE, automatic, check_values, option, switch
+import click
+
+from recipe_guard.common.options import COUNT, NOT_NEGATIVE, POSITIVE, Number, automatic, check_values, option, switch
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,13 @@ class StreamOptions:
 class SegmentOptions:
     max_segment_duration: float = option(10.0, POSITIVE, "Seconds. Only a single word can be longer.")
     gap_cost: float = option(8.0, POSITIVE, "In nats, to leave a stretch out. Raise it to trust the transcript more.")
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    min_confidence: float = option(0.7, Number(0, 1), "Keep an utterance whose words are this probable, on average.")
+    max_segment_duration: float = option(15.0, Number(2, 30), "Seconds.")
+    language: str | None = automatic(click.STRING, "CODE", "For Whisper, such as en. auto keeps the commonest.")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from recipe_guard.common.console import some
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.files import Json
 from recipe_guard.common.options import option, switch
-from recipe_guard.experiment import checkpoints, published
+from recipe_guard.experiment import checkpoints, icefall_repository, published
 from recipe_guard.experiment.checkpoints import PORTABLE_FILE, Average
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.provenance import recorded
@@ -63,7 +63,7 @@ class Finetuning:
 
     @property
     def checkpoint(self) -> Path:
-        """The file that was named, or the experiment's last."""
+        """The file that was named, an experiment's last, or the one in an export or an icefall repository."""
         assert self.finetune_from
         if self.finetune_from.is_file():
             return self.finetune_from
@@ -73,19 +73,30 @@ class Finetuning:
                     f"{self.finetune_from} is an export without {weights.name}. Export its experiment again."
                 )
             return weights
-        if not (epochs := Experiment(self.finetune_from).epochs()):
-            raise UsageError(f"{self.finetune_from} has no epoch-N.pt. Name a checkpoint with --finetune-from.")
-        return epochs[max(epochs)]
+        if epochs := Experiment(self.finetune_from).epochs():
+            return epochs[max(epochs)]
+        if found := icefall_repository.checkpoint_in(self.finetune_from):
+            return found
+        raise UsageError(
+            f"{self.finetune_from} has no epoch-N.pt or exp/pretrained.pt. Name a checkpoint with --finetune-from."
+        )
+
+    @property
+    def is_icefall_repository(self) -> bool:
+        if not self.finetune_from or not self.finetune_from.is_dir() or self.published_folder:
+            return False
+        return not Experiment(self.finetune_from).epochs() and self.checkpoint.name != PORTABLE_FILE
 
     @property
     def bpe_model(self) -> Path:
-        """A downloaded checkpoint may have none beside it."""
-        return Experiment(self.checkpoint.parent).bpe_model
+        """It may not exist, if only a checkpoint was downloaded."""
+        beside = Experiment(self.checkpoint.parent).bpe_model
+        return beside if beside.exists() else icefall_repository.tokenizer_of(self.checkpoint) or beside
 
     def average(self) -> Average:
         """An experiment gives the weights that it decodes with, and a checkpoint its own."""
         path = self.checkpoint
-        is_alone = path == self.finetune_from or path.name == PORTABLE_FILE
+        is_alone = path == self.finetune_from or path.name == PORTABLE_FILE or self.is_icefall_repository
         return Average(0, 1, [path]) if is_alone else Experiment(path.parent).average()
 
     def base(self, exp_dir: Path) -> Json | None:

@@ -14,7 +14,8 @@ from typing import Any
 
 import click
 
-from recipe_guard.common.errors import UsageError, first_line
+from recipe_guard.common.console import some
+from recipe_guard.common.errors import RecipeError, UsageError, first_line
 from recipe_guard.common.feasibility import WAV2VEC2_SUBSAMPLING
 from recipe_guard.common.features import FRAME_SAMPLES, SAMPLE_RATE
 from recipe_guard.common.files import Json, read_json
@@ -158,6 +159,36 @@ def import_transformers(what: str) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers
+
+
+def shape_of(config: Json) -> Json:
+    """The settings that belong to its type of model. The rest of a config.json can name code, kernels and paths."""
+    transformers = import_transformers(config["model_type"])
+    of_the_type = transformers.AutoConfig.for_model(config["model_type"]).to_dict().keys()
+    own = of_the_type - transformers.PreTrainedConfig().to_dict().keys() | {"model_type"}
+    return {name: value for name, value in config.items() if name in own and value is not None}
+
+
+def load_pretrained(auto_class: str, folder: Path, config: Any, may_lack: Collection[str] = ()) -> tuple[Any, set[str]]:
+    """Also returns the weights that it left random. Each must have one of `may_lack` in its name."""
+    models = getattr(import_transformers(name_of(folder)), auto_class)
+    try:
+        model, found = models.from_pretrained(
+            folder,
+            config=config,
+            dtype="float32",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to be named below
+            local_files_only=True,
+            trust_remote_code=False,
+            weights_only=True,
+        )
+    except Exception as error:  # each form of weights has errors of its own
+        raise RecipeError(f"The weights in {folder} do not open ({first_line(error)}). Download them again.") from None
+    unset = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
+    if lacking := sorted(name for name in unset if not any(part in name for part in may_lack)):
+        raise RecipeError(f"The weights in {folder} do not fit its config.json, and leave unset {some(lacking)}.")
+    return model, unset
 
 
 def require_extra(package: str, what: str) -> None:

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from recipe_guard.common.console import some
-from recipe_guard.common.errors import RecipeError, first_line
 from recipe_guard.common.feasibility import BLANK_ID
 from recipe_guard.common.features import FRAME_SAMPLES
 from recipe_guard.common.files import Json
-from recipe_guard.experiment.published import config_of, import_transformers
+from recipe_guard.experiment.published import config_of, import_transformers, load_pretrained, shape_of
 from recipe_guard.models.transducer import expect_blank
 
 _LEAST_VARIANCE = 1e-12  # far below that of a signal of one bit, so that the level does not matter
@@ -131,39 +129,16 @@ class Wav2Vec2Ctc(nn.Module):
 
 def load_published(folder: Path, pieces: Sequence[str], alphabet: Mapping[str, int]) -> Wav2Vec2Ctc:
     """Under a head for `pieces`. It is the published head, given that head's `alphabet`, and otherwise new."""
-    transformers, config = import_transformers(str(folder)), _config(config_of(folder))
-    try:
-        published, found = transformers.AutoModelForCTC.from_pretrained(
-            folder,
-            config=config,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # to be named below
-            local_files_only=True,
-            trust_remote_code=False,
-            weights_only=True,
-        )
-    except Exception as error:  # each form of weights has errors of its own
-        raise RecipeError(f"The weights in {folder} do not open ({first_line(error)}). Download them again.") from None
-    unset = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
-    if lacking := sorted(name for name in unset if _MASK not in name and (alphabet or "lm_head" not in name)):
-        raise RecipeError(f"The weights in {folder} do not fit its config.json, and leave unset {some(lacking)}.")
+    config, may_lack = _config(config_of(folder)), [_MASK] if alphabet else [_MASK, "lm_head"]
+    published, unset = load_pretrained("AutoModelForCTC", folder, config, may_lack)
     if any(_MASK in name for name in unset):
         nn.init.zeros_(getattr(published.base_model, _MASK))
-    model = Wav2Vec2Ctc(Wav2Vec2Settings(_shape_of(config.to_dict()), len(pieces)))
+    model = Wav2Vec2Ctc(Wav2Vec2Settings(shape_of(config.to_dict()), len(pieces)))
     model.encoder.network.load_state_dict(published.base_model.state_dict())
     if alphabet:
         model.take_head(published.lm_head, [alphabet.get(piece) for piece in pieces])
     return model
 
 
-def _shape_of(config: Json) -> Json:
-    """The settings that belong to its type of model. The rest of a config.json can name code, kernels and paths."""
-    transformers = import_transformers(config["model_type"])
-    of_the_type = transformers.AutoConfig.for_model(config["model_type"]).to_dict().keys()
-    own = of_the_type - transformers.PreTrainedConfig().to_dict().keys() | {"model_type"}
-    return {name: value for name, value in config.items() if name in own and value is not None}
-
-
 def _config(stored: Json) -> Any:
-    return import_transformers(stored["model_type"]).AutoConfig.for_model(**_shape_of(stored) | _REGULARIZATION)
+    return import_transformers(stored["model_type"]).AutoConfig.for_model(**shape_of(stored) | _REGULARIZATION)

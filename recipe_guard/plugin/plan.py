@@ -2,11 +2,9 @@
 
 import logging
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from recipe_guard.common.errors import UsageError
 from recipe_guard.common.feasibility import LONG_SECONDS
@@ -16,6 +14,7 @@ from recipe_guard.experiment.finetuning import OTHER_TOKENIZER_REMEDY, Finetunin
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.plan import ICEFALLS_EPOCHS, TrainingPlan
 from recipe_guard.plugin.script.flags import Flags, flags_of, model_flags, value_in
+from recipe_guard.plugin.shapes import SHAPING, SIZES, shape_of
 
 log = logging.getLogger(__name__)
 
@@ -28,39 +27,6 @@ _LR_BATCHES_SHARE = 0.3  # of all the steps. With 25,000, that is the recipe's o
 _REFERENCE_BATCHES = 100_000
 _AVERAGE_UPDATES_PER_EPOCH = 10
 _BATCHES_PER_BUCKET = 10
-
-# small and large are those of icefall's LibriSpeech results, and medium is the recipe's default.
-SIZES: dict[str, Flags] = {
-    "tiny": {
-        "--num-encoder-layers": "1,1,1",
-        "--downsampling-factor": "1,2,4",
-        "--feedforward-dim": "192,256,256",
-        "--encoder-dim": "96,128,128",
-        "--encoder-unmasked-dim": "96,96,96",
-        "--num-heads": "4,4,4",
-        "--cnn-module-kernel": "15,15,15",
-        "--decoder-dim": 128,
-        "--joiner-dim": 128,
-    },
-    "small": {
-        "--num-encoder-layers": "2,2,2,2,2,2",
-        "--feedforward-dim": "512,768,768,768,768,768",
-        "--encoder-dim": "192,256,256,256,256,256",
-        "--encoder-unmasked-dim": "192,192,192,192,192,192",
-    },
-    "medium": {},
-    "large": {
-        "--num-encoder-layers": "2,2,4,5,4,2",
-        "--feedforward-dim": "512,768,1536,2048,1536,768",
-        "--encoder-dim": "192,256,512,768,512,256",
-        "--encoder-unmasked-dim": "192,192,256,320,256,192",
-    },
-}
-SIZES["mini"] = SIZES["tiny"] | {"--num-encoder-layers": "1,2,2"}
-SHAPING = frozenset(SIZES["tiny"])
-
-_LAYER = re.compile(r"encoder\.encoders\.(\d+)\.(?:encoder\.)?layers\.(\d+)\.(.+)")
-_POS_HEAD_DIM = 4  # the weights show only its product with the heads
 
 
 @dataclass
@@ -89,9 +55,10 @@ class PlannedFlags:
         """Those that build the model to fine-tune. `bpe_model` is the data's."""
         path, defaults = finetuning.checkpoint, flags_of(script)
         checkpoints.require_kind(checkpoint := checkpoints.peek(path), path, ours=False)
-        if not finetuning.new_tokenizer:
-            Experiment(path.parent).require_tokenizer(bpe_model, OTHER_TOKENIZER_REMEDY)
-        shape = model_flags(script, checkpoint) or _shape_of(checkpoint["model"], defaults)
+        own = finetuning.bpe_model
+        if not finetuning.new_tokenizer and own.exists() and own.read_bytes() != bpe_model.read_bytes():
+            raise UsageError(f"{path} was trained with another tokenizer than {bpe_model}. {OTHER_TOKENIZER_REMEDY}")
+        shape = model_flags(script, checkpoint) or shape_of(checkpoint["model"], script, defaults)
         if size and any(shape.get(flag) != (defaults | SIZES[size]).get(flag) for flag in SHAPING & defaults.keys()):
             raise UsageError(f"{path} is not of --size {size}. Leave that flag out.")
         return cls(size, {flag: value for flag, value in shape.items() if value != defaults.get(flag)})
@@ -162,45 +129,3 @@ def _has_as_many_stacks(given: Mapping[str, str | None], others: Flags) -> bool:
 
 def _rounded(value: float) -> float:
     return float(f"{value:.3g}")
-
-
-def _shape_of(weights: Mapping[str, Any], defaults: Flags) -> Flags:
-    """A published checkpoint holds none of its flags. Empty if the weights are no Zipformer's."""
-    layers: dict[int, dict[int, dict[str, tuple[int, ...]]]] = {}
-    for name, weight in weights.items():
-        if match := _LAYER.fullmatch(name):
-            layers.setdefault(int(match[1]), {}).setdefault(int(match[2]), {})[match[3]] = tuple(weight.shape)
-    if "self_attn_weights.linear_pos.weight" not in (first := layers.get(0, {}).get(0, {})):
-        return {}
-    stacks = [
-        _stack(layers[number], weights.get(f"encoder.encoders.{number}.downsample.bias")) for number in sorted(layers)
-    ]
-    flags: Flags = {flag: ",".join(str(stack[flag]) for stack in stacks) for flag in stacks[0]}
-    # This one shapes no weight, but may not exceed the stack's width.
-    usual = [*filter(None, SIZES.values()), defaults]
-    alike = next((size for size in usual if size["--encoder-dim"] == flags["--encoder-dim"]), None)
-    flags["--encoder-unmasked-dim"] = alike["--encoder-unmasked-dim"] if alike else flags["--encoder-dim"]
-    flags["--pos-dim"] = first["self_attn_weights.linear_pos.weight"][1]
-    flags["--causal"] = any("chunkwise_conv" in name for name in first)
-    flags["--use-ctc"], flags["--use-transducer"] = "ctc_output.1.weight" in weights, "simple_am_proj.weight" in weights
-    if flags["--use-transducer"]:
-        flags["--joiner-dim"], flags["--decoder-dim"] = weights["joiner.decoder_proj.weight"].shape
-        flags["--context-size"] = weights["decoder.conv.weight"].shape[2] if "decoder.conv.weight" in weights else 1
-    return flags
-
-
-def _stack(layers: Mapping[int, Mapping[str, tuple[int, ...]]], downsampling: Any) -> dict[str, int]:
-    shapes = layers[0]
-    feedforward_dim, dim = shapes["feed_forward2.in_proj.weight"]
-    heads = shapes["self_attn_weights.linear_pos.weight"][0] // _POS_HEAD_DIM
-    depthwise = "conv_module1.depthwise_conv"
-    return {
-        "--num-encoder-layers": len(layers),
-        "--downsampling-factor": 1 if downsampling is None else len(downsampling),
-        "--feedforward-dim": feedforward_dim,
-        "--encoder-dim": dim,
-        "--num-heads": heads,
-        "--query-head-dim": (shapes["self_attn_weights.in_proj.weight"][0] // heads - _POS_HEAD_DIM) // 2,
-        "--value-head-dim": shapes["self_attn1.in_proj.weight"][0] // heads,
-        "--cnn-module-kernel": (shapes.get(f"{depthwise}.weight") or shapes[f"{depthwise}.chunkwise_conv.weight"])[2],
-    }

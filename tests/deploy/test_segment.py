@@ -17,7 +17,8 @@ from recipe_guard.data.options import ImportOptions
 from recipe_guard.deploy.forced_alignment import EncodedRecording
 from recipe_guard.deploy.loading import load_model
 from recipe_guard.deploy.options import SegmentOptions
-from recipe_guard.deploy.segmenting import cut_up, require_free, segment_corpus
+from recipe_guard.deploy.segmented_corpus import require_free
+from recipe_guard.deploy.segmenting import cut_up, segment_corpus
 
 MODEL = load_model(WORDS_MODEL / "exp")
 TOKENIZER = MODEL.tokenizer

@@ -62,3 +62,13 @@ def checkpoint(path):
 
 def is_finite(path):
     return all(tensor.isfinite().all() for tensor in checkpoint(path)["model"].values())
+
+
+def publish_repository(folder, weights, bpe_model):
+    """In the layout that icefall's docs show, with some of the other files that such a repository has."""
+    for name in ("exp/jit_script.pt", "exp/cpu_jit.pt", "data/lang_bpe_500/HLG.pt", "data/lm/G_4_gram.pt", "README.md"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    torch.save({"model": weights}, folder / "exp/pretrained.pt")
+    (folder / "data/lang_bpe_500/bpe.model").write_bytes(bpe_model.read_bytes())
+    return folder

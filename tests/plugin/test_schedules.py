@@ -5,17 +5,17 @@ import shutil
 from functools import partial
 
 import pytest
-import torch
 from builders import score
 from commands import run, start
-from scripts import TOY, checkpoint, own_data, train_toy, two_ranks
+from scripts import TOY, checkpoint, own_data, publish_repository, train_toy, two_ranks
 from test_both_trainers import icefall_train
 from test_icefall import BATCHES, RECIPES
 
 from recipe_guard.common.files import read_jsonl, write_jsonl
 from recipe_guard.common.history import History, read_history
 from recipe_guard.experiment.plan import TrainingPlan
-from recipe_guard.plugin.plan import SIZES, PlannedFlags, max_duration
+from recipe_guard.plugin.plan import PlannedFlags, max_duration
+from recipe_guard.plugin.shapes import SIZES
 
 EDEN = {"--base-lr": 0.045, "--lr-batches": 7500, "--lr-epochs": 3.5, "--ref-duration": 600, "--num-epochs": 30}
 DEFAULTS = EDEN | dict.fromkeys(SIZES["tiny"], "1,1,1,1,1,1") | {"--num-buckets": 30, "--drop-last": True}
@@ -225,11 +225,11 @@ def test_a_finished_zipformer_is_accelerated_and_does_not_pass_for_one_with_anot
 
 @pytest.mark.slow
 @needs_icefall
-def test_a_zipformer_is_fine_tuned_from_a_file_of_bare_weights(zipformer, tmp_path):
+def test_a_zipformer_is_fine_tuned_from_a_published_repository(zipformer, tmp_path):
     base = checkpoint(zipformer / "exp/epoch-1.pt")
     assert read_history(zipformer / "exp").dev[0].percent.keys() == {"transducer", "ctc"}
-    torch.save({"model": base["model"]}, tmp_path / "pretrained.pt")
-    done = train_zipformer(zipformer / "data", tmp_path / "exp", "--finetune-from", tmp_path / "pretrained.pt")
+    repository = publish_repository(tmp_path / "repository", base["model"], zipformer / "data/lang_bpe/bpe.model")
+    done = train_zipformer(zipformer / "data", tmp_path / "exp", "--finetune-from", repository)
     assert "Before fine-tuning: dev WER" in done.err
     assert "random weights" not in done.err
     tuned = checkpoint(tmp_path / "exp/epoch-1.pt")

@@ -14,7 +14,7 @@ from recipe_guard.data.shar import is_shar
 from recipe_guard.data.sources import tables
 from recipe_guard.data.sources.audio_files import AudioByStem, files_under, is_audio
 from recipe_guard.data.sources.audio_tree import read_one_recording, read_tree
-from recipe_guard.data.sources.kaldi_dir import read_kaldi_dir
+from recipe_guard.data.sources.kaldi_dir import labelling_advice, read_kaldi_dir
 from recipe_guard.data.sources.lhotse_cuts import adopt_cuts, audit_supervisions, one_for_each_id, read_cuts_source
 from recipe_guard.data.sources.shar import audit_shar
 from recipe_guard.data.sources.splits import choose_split, has_splits, shard_set, split_folder, split_named
@@ -82,6 +82,8 @@ def _read_folder(folder: Path, options: ImportOptions, unpack_to: Path | None, s
     inner = [path.parent for path in files if path.name == "wav.scp"]
     inner += [path for path in files if _MANIFEST_NAME.search(path.name)]
     advice = f"If one of these is meant, name it: {some([str(path) for path in inner], 8)}. " if inner else ""
+    if not inner and any(map(is_audio, files)) and split in (None, "train"):
+        advice = f"{labelling_advice(folder)} "
     raise RecipeError(f"{folder} is not a source of any known form. {advice}{_KNOWN_FORMS}")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,15 +24,16 @@ _CHANNEL = re.compile("[0-9]{1,4}")
 _LATEST_SECOND = 1e9
 
 
-def read_kaldi_dir(folder: Path, roots: Sequence[Path]) -> list[Utterance]:
+def read_kaldi_dir(folder: Path, roots: Sequence[Path], with_text: bool = True) -> list[Utterance]:
     """One utterance for each id that any file names, with a verdict if the files alone show a fault."""
-    for name in ("wav.scp", "text"):
+    for name in ("wav.scp", "text") if with_text else ("wav.scp",):
         if not (folder / name).is_file():
-            raise RecipeError(f"{folder} has no file {name}. A Kaldi data directory needs wav.scp and text.")
+            advice = f" {labelling_advice(folder)}" if name == "text" else ""
+            raise RecipeError(f"{folder} has no file {name}. A Kaldi data directory needs wav.scp and text.{advice}")
     recordings, segments = Table(folder / "wav.scp"), Table(folder / "segments")
     segmented = bool(segments.entries)
     spans, spans_name = (segments, "segments") if segmented else (recordings, "wav.scp")
-    texts = Table(folder / "text", spans.entries)
+    texts = Table(folder / "text" if with_text else Path(os.devnull), spans.entries)
     _warn_of_spreadsheets(texts, spans)
     speakers = _read_speakers(folder)
     audio = {key: locate(entry.value, roots, entry.source) for key, entry in recordings.entries.items()}
@@ -60,11 +62,17 @@ def read_kaldi_dir(folder: Path, roots: Sequence[Path]) -> list[Utterance]:
                 utterance.judge(rejected("no_recording", detail))
             utterance.judge(_clash(recordings, utterance.recording_id))
             utterance.audio = audio.get(utterance.recording_id)
-        utterance.judge(_read_transcript(utterance, texts) or broken_cells.get(key))
+        if with_text:
+            utterance.judge(_read_transcript(utterance, texts) or broken_cells.get(key))
 
     if unused := sorted(audio.keys() - {utterance.recording_id for utterance in utterances}):
         log.warning(f"{folder}: no segment uses {plural(len(unused), 'recording')} of wav.scp: {some(unused)}.")
     return utterances
+
+
+def labelling_advice(folder: Path) -> str:
+    command = f"recipe-guard label --teacher openai/whisper-base {shlex.quote(str(folder))} labelled"
+    return f"If nobody has transcribed its audio, a model can: run `{command}`, and pass --train labelled."
 
 
 def _warn_of_spreadsheets(texts: Table, spans: Table) -> None:

@@ -14,6 +14,7 @@ from recipe_guard.data.text.lines import has_undecoded_bytes
 from recipe_guard.data.text.markup import Choices
 
 ROUNDING_SECONDS = 0.001  # times are often written to the millisecond; so much overrun is no fault
+MODEL_LABELLED = "-model-labelled"  # `label` puts it in an id, where it outlasts subsets, merges and conversions
 _LATEST_SECOND = 1e9
 _CLOCK = re.compile(r"([0-9]{1,3}):([0-5][0-9]):([0-5][0-9]([.,][0-9]+)?)")
 
@@ -39,6 +40,10 @@ class Utterance:
     @property
     def is_rejected(self) -> bool:
         return self.verdict is not None and self.verdict.status == "rejected"
+
+    @property
+    def is_model_labelled(self) -> bool:
+        return MODEL_LABELLED in self.id
 
     @property
     def seconds(self) -> float:

@@ -39,7 +39,7 @@ from recipe_guard.data.references import Reference, write_references
 from recipe_guard.data.sources.formats import read_source
 from recipe_guard.data.sources.lhotse_cuts import adopt_cut
 from recipe_guard.data.sources.stored_features import drop_other_features
-from recipe_guard.data.sources.utterance import Utterance, judge_span
+from recipe_guard.data.sources.utterance import MODEL_LABELLED, Utterance, judge_span
 from recipe_guard.data.stages.stage import Stage, Tolerance, claim, refuse_as_inputs, refuse_theirs
 from recipe_guard.data.text.normalize import is_turkish, normalize
 from recipe_guard.data.text.vocabulary import warn_of_unlike_corpora
@@ -170,6 +170,12 @@ def _claim_outputs(data: DataDir, sources: dict[str, Path]) -> None:
 
 def _read(source: Path, split: str, corpus: str, options: ImportOptions, data: DataDir) -> list[Utterance]:
     utterances = read_source(source, options, unpack_to=data.decoded_audio.resolve(), split=split)
+    if split != "train" and (labelled := next((each for each in utterances if each.is_model_labelled), None)):
+        raise UsageError(
+            f"{labelled.source}: {labelled.id} is one of a model's labels, and a score against those would not say how "
+            f"good a model is. Use {source} only for --train. If a person has corrected its text, take "
+            f"{MODEL_LABELLED} out of the ids."
+        )
     for utterance in utterances:
         _judge_commands(utterance, options.audio.allow_pipes)
     roots = search_roots(source if source.is_dir() else source.parent, options.audio_root)
@@ -226,11 +232,14 @@ def _usable_by_corpus(train: Iterable[Utterance], corpora: Corpora) -> dict[str,
 def _hold_out_dev(splits: dict[str, list[Utterance]], corpora: Corpora) -> dict[str, list[Utterance]]:
     """A corpus gives the utterances that it would give alone, so a model that was trained on it has not seen them."""
     train, chosen = splits["train"], set[str]()
-    for usable in _usable_by_corpus(train, corpora).values():
+    transcribed = [utterance for utterance in train if not utterance.is_model_labelled]
+    if train and not transcribed:
+        raise UsageError("Train has only a model's labels, so no dev set can be held out. Name a transcribed --dev.")
+    for usable in _usable_by_corpus(transcribed, corpora).values():
         ids = sorted((utterance.id for utterance in usable), key=lambda name: digest(own_id(name, corpora)))
         chosen.update(ids[: min(round(len(ids) * _HELD_OUT_SHARE), _MOST_HELD_OUT)])
     if len(train) < _FEWEST_TO_HOLD_OUT_FROM or not chosen:
-        count = sum(not utterance.is_rejected for utterance in train)
+        count = sum(not utterance.is_rejected for utterance in transcribed)
         log.warning(f"There is no --dev, and {plural(count, 'usable utterance')} are too few to hold any out.")
         return splits
     log.info(f"There is no --dev, so {plural(len(chosen), 'utterance')} of train become dev.")

@@ -65,9 +65,13 @@ def normalize(text: str, case: str | None, turkish: bool | None = None) -> str:
     if not text.isascii():
         text = _TO_FOLD.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)
         text = _HEBREW_QUOTE.sub("\u05f4", _STRAY_JOINER.sub("", _TO_DELETE.sub("", text)))
-    text = _PUNCTUATION.sub(_gap, _TYPED_FOR_APOSTROPHE.sub("'", _SHORT_NOTE.sub(_as_a_tag, text)))
+    text = drop_punctuation(_TYPED_FOR_APOSTROPHE.sub("'", _SHORT_NOTE.sub(_as_a_tag, text)))
     text = fold_case(text, case, is_turkish([text]) if turkish is None else turkish)
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def drop_punctuation(text: str) -> str:
+    return str(_PUNCTUATION.sub(_gap, text))
 
 
 def is_turkish(texts: Iterable[str]) -> bool:

@@ -252,13 +252,13 @@ def suitable_normalization(pieces: Sequence[str]) -> str | None:
 
 
 def normalization_for(finetuning: Finetuning) -> str | None:
-    """That which brings text to the form that a wav2vec2 writes, unless it is to get a new tokenizer."""
-    if finetuning.new_tokenizer or not finetuning.is_wav2vec2:
+    """That which brings text to the form that a published model writes, unless it is to get a new tokenizer."""
+    if finetuning.new_tokenizer or not (finetuning.is_wav2vec2 or finetuning.is_icefall_repository):
         return None
     if folder := finetuning.published_folder:
         characters = published.characters_of(published.alphabet_of(folder))
     else:
-        characters = Tokenizer.load(finetuning.bpe_model).pieces if finetuning.bpe_model.exists() else []
+        characters = Tokenizer.load(finetuning.bpe_model).alphabet if finetuning.bpe_model.exists() else []
     if (case := case_of(_characters(characters))) in (None, "mixed"):
         return None
     log.info(f"The base writes in {case} case, so the text is read with --normalize-text {case}.")

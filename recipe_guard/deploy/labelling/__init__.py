@@ -1,0 +1,1 @@
+"""`recipe-guard label`: training data from recordings that nobody has transcribed."""
