@@ -242,6 +242,8 @@ def test_an_unknown_source_lists_the_known_forms(tmp_path):
     table = common_voice(tmp_path / "en")
     with pytest.raises(RecipeError, match=rf"(?s)name it: {table}\. The known forms.*Kaldi.*NeMo.*Shar"):
         read_source(tmp_path / "en", ImportOptions())
-    for source in (tmp_path / "en/clips", wav(tmp_path / "a.wav"), write(tmp_path / "a.json", ['{"wav": "a.wav"}'])):
+    with pytest.raises(RecipeError, match=r"(?s)any known form\. If nobody .*recipe-guard label.*Common Voice"):
+        read_source(tmp_path / "en/clips", ImportOptions())
+    for source in (wav(tmp_path / "a.wav"), write(tmp_path / "a.json", ['{"wav": "a.wav"}'])):
         with pytest.raises(RecipeError, match=r"(?s)any known form\. The known forms.*Common Voice"):
             read_source(source, ImportOptions())
