@@ -119,12 +119,14 @@ def test_each_doubt_is_listed_with_its_reason_and_a_bad_file_costs_only_itself(t
     for name in answers:
         wav(tmp_path / f"audio/{name}.wav")
     (tmp_path / "audio/broken.wav").write_bytes(b"RIFF")
+    wav(tmp_path / "audio/nan.wav", np.insert(speak(), 100, np.nan), subtype="FLOAT")
     write_jsonl(DataDir(tmp_path).imported_cuts("train"), [{"id": "a", "supervisions": [{"text": "turn left"}]}])
 
-    with pytest.raises(RecipeError, match=r"1 of 8 recordings could not be used\. Kept"):
+    with pytest.raises(RecipeError, match=r"2 of 9 recordings could not be used\. Kept"):
         label(tmp_path / "audio", out := tmp_path / "out", data=tmp_path)
     codes = {row["id"]: row["code"] for row in read_jsonl(out / "left_out.jsonl") if row["code"] != "no_speech"}
-    assert codes == {name: name for name in answers if name != "kept"} | {"broken": "audio_unreadable"}
+    assert (codes.pop("broken"), codes.pop("nan")) == ("audio_unreadable", "bad_samples")
+    assert codes == {name: name for name in answers if name != "kept"}
     assert table(out / "text") == {"kept-0000000-model-labelled": ["go", "left", "mister", "smith"]}
 
 

@@ -53,6 +53,8 @@ def label_recordings(
     recordings = _read_recordings(source, reading)
     teacher: Teacher
     if model_type(teacher_folder) == "whisper":
+        if choice != ModelOptions():
+            raise UsageError("--epoch, --avg, --bpe-model and --icefall-recipe are for an experiment, not for Whisper.")
         conventions = Conventions.choose(data, reading.normalize_case, Conventions.as_spoken("upper"))
         teacher = WhisperTeacher(teacher_folder, options.language, spells_numbers=not conventions.has_digits)
     elif options.language:
@@ -222,7 +224,7 @@ def _sort_out(
 def _commonest_language(labels: Sequence[Label]) -> str:
     characters = Counter[str]()
     for label in labels:
-        characters[label.language] += len(label.text)
+        characters[label.language] += round(label.confidence * len(label.text))
     if language := max(characters, key=characters.__getitem__, default=""):
         log.info(f"The language is {language}. If it is not, name it with --language.")
     return language

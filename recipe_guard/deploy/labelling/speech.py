@@ -10,6 +10,7 @@ import torch
 from scipy.ndimage import uniform_filter1d
 
 from recipe_guard.common.console import progress
+from recipe_guard.common.faults import Unusable
 from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.audio.waveform import Waveform
@@ -67,8 +68,10 @@ def _measure(waveform: Waveform) -> Iterator[Samples]:
         count = min(step, frames - first)
         wanted = (first - _CONTEXT_FRAMES) * _FRAME_SAMPLES, (first + count) * _FRAME_SAMPLES
         samples = waveform.read(max(wanted[0], 0), min(wanted[1], waveform.samples))
+        if not np.isfinite(samples).all():
+            raise Unusable("bad_samples", "has samples that are not finite. Replace the file.")
         padding = max(-wanted[0], 0), -len(samples) % _FRAME_SAMPLES + -count % _BLOCK_FRAMES * _FRAME_SAMPLES
-        signal = torch.from_numpy(np.nan_to_num(np.pad(samples, padding), posinf=0, neginf=0))
+        signal = torch.from_numpy(np.pad(samples, padding))
         blocks = signal.unfold(0, (_CONTEXT_FRAMES + _BLOCK_FRAMES) * _FRAME_SAMPLES, _BLOCK_FRAMES * _FRAME_SAMPLES)
         blocks = blocks / blocks.abs().amax(1, keepdim=True).clamp(min=1e-5)
         with torch.no_grad():

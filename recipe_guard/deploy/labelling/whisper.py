@@ -158,6 +158,8 @@ class WhisperTeacher:
             # Its wish to write [Music] or the like still counts against the word that it writes instead.
             log_probs = logits.log_softmax(1)
             log_probs[:, self._annotations] = -math.inf
+            if log_probs.isnan().any():
+                raise FloatingPointError("Whisper's output is not finite")
             best = log_probs.max(1)
             heads = [step.cross_attentions[layer][:, head, -1] for layer, head in self._aligning_heads]
             attention = torch.stack(heads).float().mean(0).cpu().numpy()
