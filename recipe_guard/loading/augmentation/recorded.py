@@ -1,10 +1,12 @@
 """The user's own noises and rooms, from `--noise` and `--rir`. They are read as they are needed."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile as sf
@@ -58,44 +60,47 @@ class RecordedRoom:
 
 
 def find_noises(folder: Path, experiment: Experiment) -> list[RecordedNoise]:
-    def has_words(file: Path) -> bool:
-        return not _FOLDERS_WITH_WORDS.isdisjoint((folder.resolve().name, *file.relative_to(folder).parts))
+    def describe(file: Path, track: Track) -> tuple[int, bool]:
+        names = folder.resolve().name, *file.relative_to(folder).parts
+        return track.samples, not _FOLDERS_WITH_WORDS.isdisjoint(names)
 
-    files = _audio_files(folder)
-    cached = experiment.cache("noises", _versions(files), str(experiment.root.resolve()))
-    if not _are_there(found := cached.get()):
-        tracks = _tracks(files, experiment)
-        cached.put(found := [(track.path, track.samples, has_words(file)) for file, track in tracks])
-    _report("--noise", folder, len(found), len(files), "noise")
-    return [RecordedNoise(*each) for each in found]
+    return [RecordedNoise(*each) for each in _survey("--noise", "noise", folder, experiment, describe)]
 
 
 def find_rooms(folder: Path, experiment: Experiment) -> list[RecordedRoom]:
     """Collections of responses hold noises too, which are left out."""
-    files = _audio_files(folder)
-    cached = experiment.cache("rooms", _versions(files), str(experiment.root.resolve()))
-    if not _are_there(found := cached.get()):
-        starts = ((track.path, _direct_sound(track)) for _, track in _tracks(files, experiment))
-        cached.put(found := [(path, start) for path, start in starts if start is not None])
-    _report("--rir", folder, len(found), len(files), "impulse response")
-    return [RecordedRoom(*each) for each in found]
+
+    def describe(_: Path, track: Track) -> tuple[int] | None:
+        sizes = np.abs(_read(track.path, 0, _LONGEST_EXCERPT))
+        end = sizes[max(len(sizes) * 9 // 10, _SHORTEST_TAIL) :]
+        dies_away = sizes.max() > _LEAST_DECAY * (np.square(end).mean() ** 0.5 if len(end) else 0)
+        return (int(np.argmax(sizes > sizes.max() / _LEAST_DECAY)),) if dies_away else None
+
+    return [RecordedRoom(*each) for each in _survey("--rir", "impulse response", folder, experiment, describe)]
 
 
-def _audio_files(folder: Path) -> list[Path]:
-    return list(filter(is_audio, files_under(folder)))
+def _survey(
+    flag: str, noun: str, folder: Path, experiment: Experiment, describe: Callable[[Path, Track], Sequence[Any] | None]
+) -> list[Sequence[Any]]:
+    """The path of each usable track, with its description. A later start finds them remembered."""
+    files, copies = list(filter(is_audio, files_under(folder))), experiment.root.resolve() / ".sounds"
+    versions = [(str(file.resolve()), file.exists() and file_version(file)) for file in files]
+    remembered = experiment.cache("sounds", flag, versions, str(copies))
+    found: list[Sequence[Any]] = remembered.get() or []
+    if not found or not all(Path(path).exists() for path, *_ in found):
+        found = [(track.path, *facts) for file, track in _tracks(files, copies) if (facts := describe(file, track))]
+        remembered.put(found)
+    if not found:
+        raise RecipeError(
+            f"{flag} {folder} holds no {noun} in {plural(len(files), 'audio file')}. Name another folder."
+        )
+    log.info(f"{flag} {folder}: {plural(len(found), noun)}, from {plural(len(files), 'audio file')}.")
+    return found
 
 
-def _versions(files: Sequence[Path]) -> list[object]:
-    return [(str(file.resolve()), file.exists() and file_version(file)) for file in files]
-
-
-def _are_there(found: Sequence[Sequence[str]] | None) -> bool:
-    return bool(found) and all(Path(path).exists() for path, *_ in found or ())
-
-
-def _tracks(files: Sequence[Path], experiment: Experiment) -> Iterator[tuple[Path, Track]]:
+def _tracks(files: Sequence[Path], copies: Path) -> Iterator[tuple[Path, Track]]:
     """Of the first channel: a mix of several microphones would sound like none of them."""
-    (copies := experiment.root.resolve() / ".sounds").mkdir(parents=True, exist_ok=True)
+    copies.mkdir(parents=True, exist_ok=True)
     unusable = []
     for file in progress(files, "Reading sounds", len(files)):
         if isinstance(made := make_tracks(TrackJob(found_audio(file), (0,), copies, AudioOptions())), Unusable):
@@ -106,29 +111,12 @@ def _tracks(files: Sequence[Path], experiment: Experiment) -> Iterator[tuple[Pat
         log.warning(f"Augmentation does without {some(unusable)}, which cannot be read as audio.")
 
 
-def _direct_sound(track: Track) -> int | None:
-    """None if the track does not die away as an impulse response does."""
-    sizes = np.abs(_read(track.path, 0, _LONGEST_EXCERPT))
-    end = sizes[max(len(sizes) * 9 // 10, _SHORTEST_TAIL) :]
-    if sizes.max() <= _LEAST_DECAY * (np.square(end).mean() ** 0.5 if len(end) else 0):
-        return None
-    return int(np.argmax(sizes > sizes.max() / _LEAST_DECAY))
-
-
-def _report(flag: str, folder: Path, usable: int, files: int, noun: str) -> None:
-    if not usable:
-        raise RecipeError(f"{flag} {folder} holds no {noun}, among {plural(files, 'audio file')}. Name another folder.")
-    log.info(f"{flag} {folder}: {plural(usable, noun)}, of {plural(files, 'audio file')}.")
-
-
 def _read(path: str, start: int, count: int) -> Samples:
     """Silence if the file fails, or the guards would blame the utterance."""
-    try:
+    with suppress(sf.SoundFileError):
         samples = sf.read(path, count, start, dtype="float32")[0]
         if len(samples) and np.isfinite(samples).all():
             return np.asarray(samples)
-    except sf.SoundFileError:
-        pass
     _warn_once(path)
     return np.zeros(count, np.float32)
 
