@@ -17,6 +17,7 @@ from recipe_guard.loading.augmentation.conditions import Conditions, Noise, Odds
 from recipe_guard.loading.augmentation.options import AugmentOptions
 from recipe_guard.loading.augmentation.recorded import find_noises, find_rooms
 
+_SHORT_FRAMES = 300  # a longer utterance is replaced by noise less often, since it holds more of it
 _LARGEST_FEATURE = 50.0  # fbank stays far below it, even of samples on the scale of integers
 
 
@@ -50,9 +51,8 @@ class Augmenter:
             if not (0 < end == lengths[row] and texts[row] and np.abs(inputs[row, :end]).max() < _LARGEST_FEATURE):
                 continue
             others_have_words = any(texts[:row]) or any(texts[row + 1 :])
-            conditions = Conditions.draw(
-                rng, Odds() if others_have_words else Odds(wordless=0), self.noises, self.rooms
-            )
+            wordless = Odds.wordless * min(_SHORT_FRAMES / end, 1) if others_have_words else 0
+            conditions = Conditions.draw(rng, Odds(wordless=wordless), self.noises, self.rooms)
             heard = _heard_in(conditions, inputs[row, :end], longest)
             inputs[row, : len(heard)], lengths[row] = heard, len(heard)
             if conditions.is_wordless:

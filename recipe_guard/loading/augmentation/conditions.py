@@ -41,11 +41,11 @@ class Odds:
     """The share of utterances that get each condition."""
 
     speed: float = 0.5
-    room: float = 0.3
+    room: float = 0.35
     noise: float = 0.5
     band: float = 0.25
     gain: float = 0.7
-    wordless: float = 0.04
+    wordless: float = 0.12
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,15 @@ class Background:
     colour: Samples  # in dB, for each band
     snr: float  # in dB
 
-    def scale(self, speech_power: float, own_power: float) -> float:
-        """For its power."""
+    def power(self, frames: int, speech_power: float) -> Samples:
+        power = self.noise.power(frames, self.place) * 10 ** (self.colour / 10)
+        return power * self._scale(speech_power, bands.mean_power(power))
+
+    def samples(self, count: int, speech_power: float) -> Samples:
+        samples = bands.filtered(self.noise.samples(count, self.place), self.colour)
+        return samples * self._scale(speech_power, float(np.square(samples).mean())) ** 0.5
+
+    def _scale(self, speech_power: float, own_power: float) -> float:
         return speech_power / own_power / 10 ** (self.snr / 10) if own_power else 0.0
 
 
@@ -72,7 +79,7 @@ class Conditions:
     # In dB, for each band: the gain, the microphone and the band's limits.
     channel: Samples = field(default_factory=lambda: np.zeros(NUM_MEL_BINS, np.float32))
     is_rounded: bool = True  # to 16 bits
-    is_wordless: bool = False  # only the backgrounds are heard
+    is_wordless: bool = False  # the backgrounds take the place of the speech
 
     @classmethod
     def draw(
@@ -85,7 +92,7 @@ class Conditions:
         """Recorded `noises` and `rooms` take turns with synthetic ones."""
         is_wordless, backgrounds, room = rng.random() < odds.wordless, [], None
         if rng.random() < (_ODDS_OF_NOISE_ALONE if is_wordless else odds.noise):
-            backgrounds = [_draw_background(rng, noises, is_wordless) for _ in range(rng.integers(1, 3))]
+            backgrounds = [_draw_background(rng, noises, is_wordless) for _ in range(1 + (rng.random() < 0.3))]
         if rng.random() < odds.room:
             choice = rooms if rooms and rng.random() < 0.5 else synthetic.ROOMS
             room = choice[rng.integers(len(choice))]
@@ -104,17 +111,16 @@ class Conditions:
             features = _at_pitch(features[np.arange(spoken) * len(features) // spoken], self.speed)
         power = np.zeros((frames := before + spoken + after, NUM_MEL_BINS), np.float32)
         level = bands.mean_power(np.exp(features, out=power[before : before + spoken]))
+        noise = sum(background.power(frames, level) for background in self.backgrounds)
         if self.is_wordless:
-            power[:] = 0
-        elif self.room:
+            power[:], noise = noise, 0
+        if self.room:
             direct, later = np.split(_echoes(self.room), [1])
             # In double precision, since a pause may have 1e-10 of a vowel's power.
             tail = fftconvolve(power.astype(float), later.astype(float), axes=0)[: frames - 1]
             power *= direct
             power[1:] += tail * bands.graininess(frames - 1, self.place)
-        for background in self.backgrounds:
-            noise = background.noise.power(frames, background.place) * 10 ** (background.colour / 10)
-            power += noise * background.scale(level, bands.mean_power(noise))
+        power += noise
         power *= 10 ** (self.channel / 10)
         if self.is_rounded:
             power += _ROUNDING_VARIANCE * bands.hiss(frames, self.place)
@@ -126,14 +132,12 @@ class Conditions:
         if spoken != len(samples):
             samples = soxr.resample(samples, SAMPLE_RATE, SAMPLE_RATE * spoken / len(samples), "LQ")[:spoken]
         sound = np.pad(samples, (before, length - before - len(samples)))
+        noise = sum(background.samples(length, level) for background in self.backgrounds)
         if self.is_wordless:
-            sound[:] = 0
-        elif self.room:
+            sound[:], noise = noise, 0
+        if self.room:
             sound = fftconvolve(sound, _response(self.room))[:length]
-        for background in self.backgrounds:
-            noise = bands.filtered(background.noise.samples(length, background.place), background.colour)
-            sound += noise * background.scale(level, float(np.square(noise).mean())) ** 0.5
-        sound = bands.filtered(sound, self.channel)
+        sound = bands.filtered(sound + noise, self.channel)
         sound /= max(np.abs(sound).max(), 1)
         return np.round(sound * _FULL_SCALE) / _FULL_SCALE if self.is_rounded else sound
 
@@ -158,7 +162,7 @@ def _draw_background(rng: Generator, recorded: Sequence[Noise], is_alone: bool) 
     if recorded and rng.random() < 0.5:
         other = recorded[rng.integers(len(recorded))]
         noise = noise if is_alone and other.may_have_words else other
-    colour = random_curve(rng, 5) + (_draw_band(rng) if rng.random() < 0.2 else 0)
+    colour = random_curve(rng, 5) + (_draw_band(rng) if rng.random() < 0.4 else 0)
     snr = rng.uniform(-15, 15) if is_alone else rng.uniform(13 if noise.may_have_words else 3, 28)
     return Background(noise, rng.random(), colour, snr)
 

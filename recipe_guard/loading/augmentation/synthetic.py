@@ -63,13 +63,26 @@ def random_curve(rng: Generator, spread: float, points: int = 6, length: int = N
 
 
 def _clip(number: int) -> Samples:
-    """A source, a loudness over time and a colour, each drawn apart from the others."""
+    """A tone and a hiss that share a rhythm, each in a colour of its own.
+
+    Most rhythms are of single sounds, since those are what a model takes for words.
+    """
     rng = np.random.default_rng([number, 0])
-    source = _tone(rng) if rng.random() < 0.45 else rng.standard_normal(_CLIP_SAMPLES, np.float32)
-    loudness = (_steady, _swelling, _throbbing, _calls, _calls, _knocks)[number % 6](rng)
-    colour = random_curve(rng, 7, rng.integers(3, 16)) + np.linspace(0, rng.uniform(-45, 5), NUM_MEL_BINS)
-    clip = filtered(source * _at_each_sample(loudness), colour)
-    return np.asarray(clip / clip.std())
+    rhythms = _steady, _swelling, _throbbing, _calls, _calls, _calls, _calls, _knocks, _knocks
+    rhythm = rhythms[number % len(rhythms)]
+    loudness, balance = rhythm(rng), rng.normal(-10 if rhythm is not _calls else 8, 15)
+    hiss = rng.standard_normal(_CLIP_SAMPLES, np.float32) * _at_each_sample(loudness)
+    tone = _tone(rng, loudness) * _at_each_sample(loudness * _swelling(rng))
+    clip = _coloured(rng, hiss) + 10 ** (balance / 20) * _coloured(rng, tone)
+    return np.asarray(clip / clip.std(), np.float32)
+
+
+def _coloured(rng: Generator, sound: Samples) -> Samples:
+    """Most things resonate here and there, and fall off to either side of their strongest band."""
+    distances = np.linspace(0, 1, NUM_MEL_BINS) - rng.uniform(0, 0.6)
+    slopes = np.where(distances > 0, rng.uniform(-90, 0), rng.uniform(0, 120))
+    sound = filtered(sound, random_curve(rng, 7, rng.integers(3, 24)) + slopes * distances)
+    return np.asarray(sound / sound.std())
 
 
 _cached_clip = cache(_clip)
@@ -81,20 +94,20 @@ def _clip_power(number: int) -> Samples:
 
 
 def _at_each_sample(values: Samples) -> Samples:
-    return np.interp(np.arange(_CLIP_SAMPLES) / SAMPLE_RATE, _TIMES, values).astype(np.float32)
+    return np.repeat(values.astype(np.float32), _CLIP_SAMPLES // len(_TIMES))
 
 
-def _tone(rng: Generator) -> Samples:
-    """Harmonics of a pitch that holds or wanders, with some breath: an engine, a siren, an animal."""
+def _tone(rng: Generator, loudness: Samples) -> Samples:
+    """Harmonics of a pitch that holds or wanders, and rises with the loudness: an engine, a siren, an animal."""
     octaves = random_curve(rng, log_uniform(rng, 0.02, 0.5), rng.integers(3, 30), len(_TIMES))
+    octaves += rng.uniform(0, 0.5) * loudness / loudness.max()
     roughness = random_curve(rng, log_uniform(rng, 0.002, 0.05), 300, len(_TIMES))
-    hertz = log_uniform(rng, 70, 1400) * 2 ** (octaves + roughness)
+    hertz = log_uniform(rng, 90, 1000) * 2 ** (octaves + roughness)
     orders = np.arange(1, max(SAMPLE_RATE / 2 // hertz.max(), 1) + 1)
     harmonics = rng.lognormal(0, 0.7, len(orders)) * np.exp(2j * np.pi * rng.random(len(orders)))
     period = np.fft.irfft([0, *harmonics / orders ** rng.uniform(0, 1)], _WAVE_TABLE_SAMPLES)
     phase = np.cumsum(_at_each_sample(hertz), dtype=float) * _WAVE_TABLE_SAMPLES / SAMPLE_RATE
-    tone = (period / period.std())[phase.astype(int) % _WAVE_TABLE_SAMPLES].astype(np.float32)
-    return np.asarray(tone + log_uniform(rng, 0.02, 0.7) * rng.standard_normal(_CLIP_SAMPLES, np.float32))
+    return period.astype(np.float32)[phase.astype(int) % _WAVE_TABLE_SAMPLES]
 
 
 def _steady(rng: Generator) -> Samples:
@@ -112,22 +125,22 @@ def _throbbing(rng: Generator) -> Samples:
 
 def _calls(rng: Generator) -> Samples:
     """Sounds about as long as a syllable or a word, with pauses: barks, cries, coughs."""
-    loudness, start = np.full(len(_TIMES), log_uniform(rng, 0.001, 0.1)), rng.uniform(0, 0.3)
+    loudness, start = np.full(len(_TIMES), log_uniform(rng, 1e-4, 0.05)), rng.uniform(0, 0.3)
     while start < _CLIP_SECONDS:
-        end = start + log_uniform(rng, 0.06, 1.2)
+        end = start + log_uniform(rng, 0.05, 0.9)
         rise = np.clip((_TIMES - start) / log_uniform(rng, 0.005, 0.15), 0, 1)
         fall = np.exp(-np.maximum(_TIMES - end, 0) / log_uniform(rng, 0.01, 0.15))
         loudness += rise * fall * rng.lognormal(0, 0.5)
-        start = end + log_uniform(rng, 0.08, 1.5)
+        start = end + log_uniform(rng, 0.1, 0.8)
     return np.asarray(loudness * _swelling(rng) ** 0.5)
 
 
 def _knocks(rng: Generator) -> Samples:
     """Sudden sounds that ring out, in time or at random: ticks, steps, crackling."""
-    count = round(log_uniform(rng, 2, 60))
+    count = round(log_uniform(rng, 3, 40))
     is_in_time = rng.random() < 0.4
     starts = np.linspace(0, len(_TIMES) - 1, count, False, dtype=int) if is_in_time else rng.choice(len(_TIMES), count)
     strikes = np.zeros(len(_TIMES))
     strikes[starts] = rng.lognormal(0, 0.2 if is_in_time else 1, count)
     ringing = np.exp(-_TIMES[:600] / log_uniform(rng, 0.002, 0.12))
-    return np.asarray(np.convolve(strikes, ringing)[: len(_TIMES)] + log_uniform(rng, 0.001, 0.1))
+    return np.asarray(np.convolve(strikes, ringing)[: len(_TIMES)] + log_uniform(rng, 1e-4, 0.05))
