@@ -52,6 +52,7 @@ class TrainingPlan:
     world_size: int = 1
     is_finetuning: bool = False
     is_icefalls: bool = False
+    given_size: str | None = None  # by the user, a base model or the run so far
 
     def __str__(self) -> str:
         return f"{self.hours:.2f} h on {self.world_size} x {self.device_type}"
@@ -66,6 +67,8 @@ class TrainingPlan:
 
     @property
     def size(self) -> str:
+        if self.given_size:
+            return self.given_size
         size = next(name for name, limit in _SIZE_BELOW_HOURS[self.device_type] if self.hours < limit)
         return "medium" if self.suits_icefall else _ICEFALLS_SIZE.get(size, size) if self.is_icefalls else size
 
@@ -75,6 +78,8 @@ class TrainingPlan:
         if self.suits_icefall:
             return ICEFALLS_EPOCHS
         at_one_hour, fewest, most = (100, 30, 100) if self.device_type == "cuda" else (30, 10, 40)
+        if self.size == "mini" and self.device_type == "cpu":
+            at_one_hour = 42  # it goes on learning where tiny has stopped
         epochs = round(min(max(at_one_hour / self.hours**0.2, fewest), most))
         return max(epochs // 2, fewest) if self.is_icefalls and self.device_type == "cpu" else epochs
 
@@ -92,17 +97,18 @@ class TrainingPlan:
         """icefall's finetune.py takes a tenth."""
         return 1.0 if not self.is_finetuning else 0.1 if self.is_icefalls else 0.25
 
-    def schedule(self, steps_per_epoch: int, size: str | None = None) -> "Schedule":
+    def schedule(self, steps_per_epoch: int) -> "Schedule":
         """An icefall recipe takes the steps from it, and keeps its own rate and decay."""
         steps = steps_per_epoch * self.epochs
         warm_step = min(max(2 * steps_per_epoch, 100), 5000)
         is_short_finetuning = self.is_finetuning and steps < _FEWEST_FINETUNING_STEPS_WITH_MASKING
         return Schedule(
-            base_lr=_BASE_LR[size or self.size] * self.learning_rate_share,
+            base_lr=_BASE_LR[self.size] * self.learning_rate_share,
             warm_step=math.ceil(_ICEFALLS_WARM_UP_SHARE * steps) if self.is_icefalls else warm_step,
             last_epoch=self.epochs,
             unmasked_steps=_FEWEST_FINETUNING_STEPS_WITH_MASKING if is_short_finetuning else _FEWEST_UNMASKED_STEPS,
-            most_unmasked_steps=min(steps // 2, _MOST_UNMASKED_STEPS),
+            # mini finds its alignments at once, and would learn its few speakers by heart while it waited.
+            most_unmasked_steps=0 if self.size == "mini" else min(steps // 2, _MOST_UNMASKED_STEPS),
         )
 
 
@@ -131,7 +137,7 @@ class Wav2Vec2Plan(TrainingPlan):
         steps, most = (300, 16.0) if self.device_type == "cpu" else (1500, 200.0)
         return min(max(self.seconds * self.epochs / (steps * self.world_size), _SMALLEST_BATCH_SECONDS), most)
 
-    def schedule(self, steps_per_epoch: int, size: str | None = None) -> "Schedule":
+    def schedule(self, steps_per_epoch: int) -> "Schedule":
         steps = steps_per_epoch * self.epochs
         return Schedule(
             base_lr=1e-4 if self.keeps_head else 3e-4,

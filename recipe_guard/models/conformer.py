@@ -35,7 +35,7 @@ class Size:
 
 PRESETS = {
     "tiny": Size(96, 3, 4, 192, 15, 16, 96),
-    "mini": Size(128, 7, 4, 256, 9, 16, 128, halved_layers=6),
+    "mini": Size(128, 6, 4, 256, 9, 16, 128, halved_layers=4),
     "small": Size(192, 8, 4, 768, 15, 64, 256),
     "medium": Size(256, 14, 4, 1024, 31, 128, 512),
     "large": Size(512, 12, 8, 1792, 31, 128, 512),

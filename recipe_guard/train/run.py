@@ -214,7 +214,7 @@ class Run:
         return buckets
 
     def _plan_schedule(self, stored: dict[str, Any] | None) -> None:
-        options, automatic = self.options, self._plan.schedule(self._steps_per_epoch, self.trainee.size)
+        options, automatic = self.options, self._plan.schedule(self._steps_per_epoch)
         given = {name: value for name in _SCHEDULE_OPTIONS if (value := getattr(options, name)) is not None}
         self.num_epochs = options.num_epochs or self._plan.epochs
         given["last_epoch"] = max(self.num_epochs, self._plan.epochs)

@@ -162,6 +162,7 @@ class ConformerTrainee(Trainee):
             raise UsageError("--frozen-layers is for a model of wav2vec2's kind. All of the Conformer is trained.")
         if options.causal is not None:
             settings = replace(settings, causal=options.causal)
+        self.plan = replace(self.plan, given_size=self.size)
         seed_everything(options.seed)
         self.module = AsrModel(
             replace(settings, heads=options.heads, vocab_size=len(self.tokenizer), dropout=options.dropout)
