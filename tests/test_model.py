@@ -18,8 +18,9 @@ def make_model(size="tiny", vocab_size=12):
     return AsrModel(ModelSettings(PRESETS[size], ("transducer", "ctc"), vocab_size)).eval()
 
 
-def test_an_utterance_does_not_depend_on_its_batch_or_its_padding():
-    model = make_model()
+@pytest.mark.parametrize("size", ["tiny", "mini"])
+def test_an_utterance_does_not_depend_on_its_batch_or_its_padding(size):
+    model = make_model(size)
     for parameter in model.parameters():  # some start at zero, which would hide a leak
         torch.nn.init.normal_(parameter, std=0.1)
     features = [torch.randn(frames, 80) for frames in (120, 9, 57, 58)]
@@ -82,12 +83,8 @@ def test_the_presets_run_from_two_cores_to_about_70m_parameters():
 
 
 def test_auto_grows_the_model_and_shortens_the_run_with_the_corpus():
-    assert [TrainingPlan(hours * 3600, "cuda").size for hours in (1, 10, 100, 960)] == [
-        "tiny",
-        "small",
-        "medium",
-        "large",
-    ]
+    on_a_gpu = [TrainingPlan(hours * 3600, "cuda").size for hours in (1, 10, 100, 960)]
+    assert on_a_gpu == ["tiny", "small", "medium", "large"]
     assert [TrainingPlan(hours * 3600, "cpu").size for hours in (1, 10, 100)] == ["tiny", "mini", "small"]
     assert TrainingPlan(10 * 3600, "cpu").size == "tiny"
     epochs = [TrainingPlan(hours * 3600, device).epochs for hours, device in ((1, "cuda"), (960, "cuda"), (960, "cpu"))]

@@ -1,4 +1,5 @@
 import io
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -55,6 +56,20 @@ def test_any_supplied_model_encodes_as_sentencepiece_does(options):
     assert Tokenizer(model.getvalue()).encode(texts) == spm.SentencePieceProcessor(model_proto=model.getvalue()).encode(
         texts
     )
+
+
+def test_auto_gives_short_pieces_to_little_text_and_whole_words_to_a_closed_vocabulary():
+    words = ["".join(letters) for letters in itertools.product("BDGK", "AEIO", "LMNRST", "AEIO", "PTKS")]
+    assert 150 < len(train_tokenizer(Counter(words), None)) < 200
+    closed = train_tokenizer(Counter(dict.fromkeys(words[::16], 20)), None)
+    assert {len(tokens) for tokens in closed.encode(words[::16])} == {1}
+
+
+def test_auto_keeps_a_tokenizer_of_the_size_that_earlier_releases_asked_for(data):
+    run("bpe", "--data-dir", data, "--vocab-size", 500)
+    assert "nothing to do" in run("bpe", "--data-dir", data).err
+    run("bpe", "--data-dir", data, "--vocab-size", 20)
+    assert "--vocab-size auto is" in run("bpe", "--data-dir", data).err
 
 
 def test_the_vocabulary_shrinks_to_what_the_text_supports(data):

@@ -13,7 +13,7 @@ from recipe_guard.cli import cli
 RELEASED = json.loads(Path(__file__).with_name("interface_0.1.0.json").read_text())
 SWITCHES_NOW_AUTO = ("--use-fp16", "--use-bf16", "--allow-pipes", "--normalize-text")
 MAY_NOW_REPEAT = {"--train"}
-DEFAULT_MAY_BE_AUTO = (*SWITCHES_NOW_AUTO, "--beam-size")  # see CHANGELOG.md
+DEFAULT_MAY_BE_AUTO = (*SWITCHES_NOW_AUTO, "--beam-size", "--vocab-size")  # see CHANGELOG.md
 
 
 @pytest.mark.parametrize("name", [name for name in RELEASED if name.startswith("recipe-guard")])
