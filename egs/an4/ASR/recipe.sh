@@ -10,4 +10,3 @@ perturb_speed=true
 size=tiny
 num_epochs=28
 max_duration=30
-train_flags=(--lr-epochs 7)
