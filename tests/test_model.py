@@ -101,3 +101,23 @@ def test_auto_grows_the_model_and_shortens_the_run_with_the_corpus():
 def test_imports_stay_light(modules, unwanted):
     code = f"import sys, {modules}; print(*sys.modules)"
     assert not unwanted & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+@pytest.mark.slow
+def test_the_layers_at_half_the_rate_export_for_every_length(tmp_path):
+    import onnxruntime
+
+    from recipe_guard.decode.trained_conformer import TrainedConformer
+    from recipe_guard.deploy.export.graphs import graphs_of, write_graph
+
+    model = make_model("mini")
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    graph = graphs_of(TrainedConformer(model, None, ("ctc",), [], 10.0), "ctc", None)["model"]
+    write_graph(graph, model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for frames in (9, 61, 65):
+        features, lengths = torch.randn(1, frames, 80), torch.tensor([frames])
+        exported = session.run(None, {"x": features.numpy(), "x_lens": lengths.numpy()})[0]
+        expected = model.ctc_log_probs(model.encoder(features, lengths)[0])
+        torch.testing.assert_close(torch.from_numpy(exported), expected, atol=1e-3, rtol=1e-3)
