@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import sentencepiece as spm
 from builders import WORDS, append, kaldi_dir, score, speech_dir, wav
-from commands import prepare, run
+from in_process import prepare, run
 
 from recipe_guard.common.files import file_digest, write_jsonl
 from recipe_guard.data.cut_table import CutTable
