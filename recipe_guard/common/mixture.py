@@ -1,45 +1,19 @@
-"""Training on several corpora: which one an utterance is of, and what each epoch draws from each."""
+"""What each epoch draws from each corpus: the one rule, for manifests, Shar and icefall's recipes."""
 
 import zlib
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recipe_guard.common.budget import Amount
+from recipe_guard.common.corpora import Corpora, corpus_of, id_prefix, label_of, shares_of
 from recipe_guard.common.errors import RecipeError
 
-Corpora = Mapping[str, float | None]  # each name, with its weight or None. Empty if train is one corpus
 Rows = NDArray[np.int64]
 
 _MOST_PASSES = 4  # through a corpus in an epoch, or a small one beside a large one would be learnt by heart at once
-
-
-def id_prefix(corpus: str) -> str:
-    """What makes an id unique among several corpora. A lone corpus has no name, and keeps its ids."""
-    return corpus and f"{corpus}/"
-
-
-def corpus_of(cut_id: str, corpora: Mapping[str, object]) -> str:
-    name = cut_id.partition("/")[0]
-    return name if name in corpora else ""
-
-
-def own_id(cut_id: str, corpora: Corpora) -> str:
-    """As its source has it."""
-    return cut_id.removeprefix(id_prefix(corpus_of(cut_id, corpora)))
-
-
-def label_of(split: str, corpus: str) -> str:
-    """For messages."""
-    return f"{split} ({corpus})" if corpus else split
-
-
-def shares_of(corpora: Corpora) -> dict[str, float]:
-    """Of the utterances of an epoch. Empty without weights."""
-    weights = {name: weight for name, weight in corpora.items() if weight}
-    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
 
 def shuffled(rows: Rows, seed: str) -> Rows:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import orjson
 
+from recipe_guard.common.corpora import Corpora, corpus_of
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.features import num_frames
 from recipe_guard.common.files import Json, numbered_lines
-from recipe_guard.common.mixture import Corpora, corpus_of
 from recipe_guard.models.tokenizer import Tokenizer
 
 AUDIO_HASH = "audio_hash"  # a custom field of a supervision: the fingerprint of its features

@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from recipe_guard.common.corpora import Corpora
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import read_json, read_jsonl, reading, write_json
-from recipe_guard.common.mixture import Corpora
 
 FILTERED_SPLITS = ("train", "dev")  # a test set is never filtered
 DEFAULT_BUFFER_SIZE = 2000  # cuts that a reader of shards shuffles among: two usual shards, or some 200 MB

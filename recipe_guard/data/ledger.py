@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recipe_guard.common.budget import Amount, over_budget
+from recipe_guard.common.corpora import label_of, own_id
 from recipe_guard.common.errors import UsageError
 from recipe_guard.common.faults import Status, Verdict, rejected
 from recipe_guard.common.files import FORMAT_VERSION, Json, read_prepared_rows, write_jsonl
-from recipe_guard.common.mixture import label_of, own_id
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 
 STATUSES: tuple[Status, ...] = ("kept", "repaired", "rejected")

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from recipe_guard.common.corpora import Corpora, own_id
 from recipe_guard.common.faults import Unusable
 from recipe_guard.common.features import num_frames
 from recipe_guard.common.files import Json, file_digest, read_jsonl
-from recipe_guard.common.mixture import Corpora, own_id
 from recipe_guard.data.audio.fbank import fbank_of_audio
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.audio.waveform import track_of

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from recipe_guard.common.budget import Amount
+from recipe_guard.common.corpora import corpus_of, label_of
 from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.faults import Fault, Verdict
 from recipe_guard.common.features import num_frames, unperturbed
 from recipe_guard.common.limits import Limits
-from recipe_guard.common.mixture import Mixture, corpus_of, label_of
+from recipe_guard.common.mixture import Mixture
 from recipe_guard.experiment.provenance import Provenance
 from recipe_guard.guards.stop_rules import StopRules
 from recipe_guard.models.tokenizer import Tokenizer

@@ -7,9 +7,9 @@ from typing import Any
 
 from recipe_guard.common.budget import Amount, over_budget
 from recipe_guard.common.console import plural, some
+from recipe_guard.common.corpora import corpus_of, label_of
 from recipe_guard.common.faults import Fault
 from recipe_guard.common.files import Json, digest
-from recipe_guard.common.mixture import corpus_of, label_of
 
 _FEWEST_TO_ESTIMATE_FROM = 1000
 

@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 
 from recipe_guard.common.budget import Amount
 from recipe_guard.common.console import progress, some
+from recipe_guard.common.corpora import Corpora
 from recipe_guard.common.faults import Fault
 from recipe_guard.common.files import Json
-from recipe_guard.common.mixture import Corpora, Mixture, Rows
+from recipe_guard.common.mixture import Mixture, Rows
 from recipe_guard.data.shar import Damage, Shard, Survey, read_manifest, survey
 from recipe_guard.loading.buckets import Buckets
 

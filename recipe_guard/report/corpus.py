@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from recipe_guard.common.budget import Amount
+from recipe_guard.common.corpora import label_of, shares_of
 from recipe_guard.common.files import read_json, read_jsonl
 from recipe_guard.common.limits import THRESHOLDS, Limits, Threshold, flag_of
-from recipe_guard.common.mixture import label_of, shares_of
 from recipe_guard.data.cut_table import text_of
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir
 from recipe_guard.data.ledger import Row, Tally, read_ledger

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from recipe_guard.common.batch import Batch
+from recipe_guard.common.corpora import Corpora
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.faults import Fault
 from recipe_guard.common.files import Json, digest, file_digest
-from recipe_guard.common.mixture import Corpora, Mixture
+from recipe_guard.common.mixture import Mixture
 from recipe_guard.data.cut_table import CutTable, audio_hash_of, source_of, text_of
 from recipe_guard.data.foreign_cuts import build_cut, is_in_a_shard
 from recipe_guard.data.layout import DataDir

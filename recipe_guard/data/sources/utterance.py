@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from recipe_guard.common.faults import Verdict, rejected, repaired
 from recipe_guard.common.files import Json
 from recipe_guard.data.audio.locations import AudioSource
-from recipe_guard.data.foreign_cuts import supervisions_of
 from recipe_guard.data.ledger import Row, printable
 from recipe_guard.data.text.lines import has_undecoded_bytes
 from recipe_guard.data.text.markup import Choices
@@ -58,13 +57,6 @@ class Utterance:
         """Change the transcript, in each of its wordings."""
         self.text = change(self.text)
         self.choices = tuple(tuple(map(change, wordings)) for wordings in self.choices)
-
-    def prefix(self, start: str) -> None:
-        """Set its names apart from those of other corpora."""
-        names = self.id, self.speaker, self.recording_id
-        self.id, self.speaker, self.recording_id = (name and start + name for name in names)
-        for supervision in supervisions_of(self.cut) if self.cut and not self.is_rejected else ():
-            supervision["id"] = self.id
 
     def confine(self, available: float) -> None:
         """A mistyped time must not count as hours of audio."""

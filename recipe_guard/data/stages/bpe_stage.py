@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from recipe_guard.common.console import plural, some
+from recipe_guard.common.corpora import label_of
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.faults import Verdict, rejected
 from recipe_guard.common.files import file_digest, write_bytes, write_lines
-from recipe_guard.common.mixture import label_of
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.stages.stage import Stage, Tolerance

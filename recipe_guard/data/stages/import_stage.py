@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from recipe_guard.common.console import plural, some
+from recipe_guard.common.corpora import Corpora, corpus_of, id_prefix, label_of, own_id
 from recipe_guard.common.errors import RecipeError, UsageError
 from recipe_guard.common.faults import Unusable, Verdict, rejected, repaired
 from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.common.files import Json, changing, digest, file_version, write_json, write_jsonl
 from recipe_guard.common.journal import Journal
-from recipe_guard.common.mixture import Corpora, corpus_of, id_prefix, label_of, own_id
 from recipe_guard.data.audio.decoding import ESTIMATE_SECONDS, check_length
 from recipe_guard.data.audio.locations import AudioSource, search_roots
 from recipe_guard.data.audio.tracks import Track, TrackJob, make_tracks
@@ -30,6 +30,7 @@ from recipe_guard.data.foreign_cuts import (
     is_mixed_down,
     no_such_channel,
     parts,
+    supervisions_of,
     with_tracks,
 )
 from recipe_guard.data.layout import FILTERED_SPLITS, DataDir, corpus_names, split_name_of
@@ -199,8 +200,16 @@ def _read(source: Path, split: str, corpus: str, options: ImportOptions, data: D
         if not utterances:
             raise RecipeError(f"{source} holds no utterance. Leave it out of --train.")
         for utterance in utterances:
-            utterance.prefix(id_prefix(corpus))
+            _prefix_names(utterance, id_prefix(corpus))
     return utterances
+
+
+def _prefix_names(utterance: Utterance, prefix: str) -> None:
+    names = utterance.id, utterance.speaker, utterance.recording_id
+    utterance.id, utterance.speaker, utterance.recording_id = (name and prefix + name for name in names)
+    if utterance.cut and not utterance.is_rejected:
+        for supervision in supervisions_of(utterance.cut):
+            supervision["id"] = utterance.id
 
 
 def _judge_commands(utterance: Utterance, allow_pipes: bool | None) -> None:

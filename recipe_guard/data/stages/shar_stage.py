@@ -17,11 +17,11 @@ import orjson
 
 from recipe_guard.common.budget import Amount, over_budget
 from recipe_guard.common.console import plural, some
+from recipe_guard.common.corpora import corpus_of, id_prefix, label_of
 from recipe_guard.common.errors import RecipeError, first_line
 from recipe_guard.common.faults import Fault
 from recipe_guard.common.files import Json, changing, digest, file_digest
 from recipe_guard.common.journal import Journal
-from recipe_guard.common.mixture import corpus_of, id_prefix, label_of
 from recipe_guard.data.commands import check_manifest
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import Origin
