@@ -24,12 +24,7 @@ from recipe_guard.deploy.export import sherpa
 from recipe_guard.deploy.export.card import CARD_FILE, ModelCard, Score
 from recipe_guard.deploy.export.comparing import DecodedTwice
 from recipe_guard.deploy.export.graphs import graphs_of, quantize, write_graph
-from recipe_guard.deploy.export.record import (
-    CHECK_FILE,
-    FAILED_FOLDER,
-    RECORD_FILE,
-    ExportRecord,
-)
+from recipe_guard.deploy.export.record import CHECK_FILE, FAILED_FOLDER, RECORD_FILE, ExportRecord
 from recipe_guard.deploy.export.sherpa import SherpaFailed, SherpaProcess, Usage, Variant
 from recipe_guard.deploy.leaks import find_leaks, find_training_data
 from recipe_guard.deploy.options import ExportOptions
@@ -40,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _TAIL_SECONDS = 0.3  # of silence after the last full chunk, as the checkpoint gets when it decodes
 # What other commands and a failed export add to the folder has transcripts and paths. git and `hf upload` skip it.
-_NOT_FOR_UPLOAD = ("/*/", "/report.html", ".lock", "*~")
+_NOT_FOR_UPLOAD = ("/decode", "/evaluate", "/lm", "/log", f"/{FAILED_FOLDER}", "/report.html", ".lock", "*~")
 
 Split = tuple[DataDir, str]
 
