@@ -4,8 +4,10 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from recipe_guard.common.files import digest, read_jsonl
 from recipe_guard.data.layout import DataDir
 from recipe_guard.decode.test_sets import leaks_of
+from recipe_guard.deploy.export.record import ExportRecord
 from recipe_guard.experiment.folder import Experiment
 
 log = logging.getLogger(__name__)
@@ -30,8 +32,18 @@ def find_training_data(exp_dir: Path, tokenizer: bytes, *others: Path) -> DataDi
     exp_dir = exp_dir.resolve()
     named = [(exp_dir / path).resolve()] if (path := Experiment(exp_dir).provenance().data_dir) else []
     places = map(DataDir, (*named, *others, exp_dir.with_name("data")))
+    if Experiment(exp_dir).is_export():  # data that was prepared to fine-tune it has its tokenizer too
+        own = ExportRecord.read(exp_dir).training_data
+        return next((data for data in places if own and training_fingerprint(data) == own), None)
     with_tokenizer = (data for data in places if data.bpe_model.exists() and data.splits_file.exists())
     return next((data for data in with_tokenizer if data.bpe_model.read_bytes() == tokenizer), None)
+
+
+def training_fingerprint(data: DataDir | None) -> str:
+    """By which an export knows its training data, though it holds nothing of it. Empty if there is none."""
+    if not data or not data.cuts("train").exists():
+        return ""
+    return digest(sorted((cut["id"], cut["duration"]) for cut in read_jsonl(data.cuts("train"))))
 
 
 def _bases(exp_dir: Path) -> Iterator[tuple[Path, DataDir | None]]:

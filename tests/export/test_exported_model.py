@@ -17,6 +17,7 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import read_json, write_json
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.references import read_references
+from recipe_guard.deploy.leaks import find_training_data
 from recipe_guard.deploy.loading import load_model
 from recipe_guard.experiment import checkpoints
 from recipe_guard.experiment.finetuning import Finetuning
@@ -158,7 +159,7 @@ def test_the_card_has_the_scores_and_lines_that_run(exported, moved):
 
 
 @pytest.mark.slow
-def test_the_card_names_a_published_base_and_a_leak(exported, exp, data):
+def test_the_card_names_a_published_base_and_a_leak(exported, exp, data, tmp_path):
     shutil.copy(exp / "bpe.model", data / "lang_bpe")
     shutil.copy(data / "fbank/cuts_test.jsonl.gz", data / "fbank/cuts_dev.jsonl.gz")
     (exp / "epoch-13.pt").touch()
@@ -170,3 +171,8 @@ def test_the_card_names_a_published_base_and_a_leak(exported, exp, data):
     assert "| Trained from | `some/model` |" in card
     assert "too good, since the audio of 12 utterances was in the dev set" in card
     assert "private" not in card
+
+    moved = (exp / "export").rename(tmp_path / "moved")  # beside the data, which it knows by its fingerprint
+    assert find_training_data(moved, b"") == DataDir(data)
+    shutil.copy(data / "fbank/cuts_test.jsonl.gz", data / "fbank/cuts_train.jsonl.gz")  # as if to fine-tune it
+    assert find_training_data(moved, (moved / "bpe.model").read_bytes()) is None

@@ -11,12 +11,14 @@ from recipe_guard.common.console import plural
 from recipe_guard.common.files import Json, write_bytes
 from recipe_guard.common.version import __version__
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.ledger import read_ledger
+from recipe_guard.data.ledger import Row, read_ledger
+from recipe_guard.data.sources.utterance import MODEL_LABELLED
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.export.record import ExportRecord
 from recipe_guard.deploy.export.sherpa import WAVEFORM_TYPE
 from recipe_guard.deploy.leaks import is_as_trained_on
 from recipe_guard.experiment.folder import Experiment
+from recipe_guard.experiment.published import hub_id
 from recipe_guard.scoring.error_rates import ErrorRate
 
 CARD_FILE = "README.md"
@@ -50,7 +52,8 @@ class ModelCard:
     training_data: DataDir | None
 
     def write(self, folder: Path, record: ExportRecord, scores: Sequence[Score], sherpa_onnx_lines: str) -> None:
-        model, base = self.model, self.experiment.provenance().base or {}
+        model, published = self.model, hub_id(self.experiment.root)  # which may be exported as it is
+        base = {"hub_id": published} if published else self.experiment.provenance().base or {}
         templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader(Path(__file__).parent), trim_blocks=True, keep_trailing_newline=True
         )
@@ -88,8 +91,12 @@ class ModelCard:
 
     def _trained_on(self) -> str:
         if (data := self.training_data) and is_as_trained_on(data, self.experiment.root):
-            seconds = [row.seconds for row in read_ledger(data.ledger("train")) if row.status != "rejected"]
-            return str(Amount(len(seconds), sum(seconds)))
+            rows = [row for row in read_ledger(data.ledger("train")) if row.status != "rejected"]
+            corpora, labelled = {row.corpus for row in rows}, [row for row in rows if MODEL_LABELLED in row.id]
+            of_several = f" of {len(corpora)} corpora" if len(corpora) > 1 else ""
+            return (
+                _amount(rows) + of_several + (f". A model transcribed {_amount(labelled)} of them" if labelled else "")
+            )
         count = self.experiment.provenance().utterances
         return f"{plural(count, 'utterance')}, counting any copies at other speeds" if count else "Not recorded"
 
@@ -99,6 +106,10 @@ class ModelCard:
         name = f"`{base['hub_id']}`" if "hub_id" in base else "An earlier model"
         fingerprint = f", whose weights have the fingerprint `{base['weights']}`" if "weights" in base else ""
         return name + fingerprint + (". Only its encoder was kept" if base.get("new_tokenizer") else "")
+
+
+def _amount(rows: Sequence[Row]) -> str:
+    return str(Amount(len(rows), sum(row.seconds for row in rows)))
 
 
 def _cautions(scores: Sequence[Score]) -> Iterator[str]:

@@ -27,7 +27,7 @@ class DecodedTwice:
     def __init__(
         self, data: DataDir, split: str, model: TrainedModel, sherpas: Mapping[Variant, SherpaProcess]
     ) -> None:
-        self.split, self._coverage = split, Coverage.of_prepared(data, split)
+        self.data, self.split, self._coverage = data, split, Coverage.of_prepared(data, split)
         self.seconds: dict[str, float] = {}  # of each utterance that was compared
         self.left_out: dict[str, str] = {}  # why each of the others was not
         self._decoder = Decoder(model, SearchOptions())

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -26,7 +26,7 @@ from recipe_guard.deploy.export.comparing import DecodedTwice
 from recipe_guard.deploy.export.graphs import graphs_of, quantize, write_graph
 from recipe_guard.deploy.export.record import CHECK_FILE, FAILED_FOLDER, RECORD_FILE, ExportRecord
 from recipe_guard.deploy.export.sherpa import SherpaFailed, SherpaProcess, Usage, Variant
-from recipe_guard.deploy.leaks import find_leaks, find_training_data
+from recipe_guard.deploy.leaks import find_leaks, find_training_data, training_fingerprint
 from recipe_guard.deploy.options import ExportOptions
 from recipe_guard.experiment.checkpoints import PORTABLE_FILE, save_portable
 from recipe_guard.experiment.folder import Experiment
@@ -58,12 +58,14 @@ class Exporter:
         for folder in (out, failed):
             folder.adopt("export", _listed_files(folder.path))
         out.check([*graphs, sherpa.TOKENS_FILE, sherpa.VOCABULARY_FILE, PORTABLE_FILE, CARD_FILE, RECORD_FILE])
+        experiment, at_hand = Experiment(self._exp_dir), (data.root for data, _ in test_sets)
+        training_data = find_training_data(self._exp_dir, self._model.tokenizer.model, *at_hand)
         first, last = (self._model.checkpoints[end].name for end in (0, -1))
         log.info(f"Exporting the weights of {first if first == last else f'{first} to {last}'}.")
         with locked(out.path), out.writing("export", last=RECORD_FILE) as staging:
             self.write_files(staging)
             self._write_own_files(staging)
-            record = self._describe(staging)
+            record = self._describe(staging, training_data)
             try:
                 decoded_sets = self._compare(staging, test_sets, record)
             except SherpaFailed as error:
@@ -75,10 +77,13 @@ class Exporter:
                 with failed.writing("export", last=RECORD_FILE) as aside:
                     staging.replace(aside)
                 raise RecipeError(_refusal(record, failed.path))
-            self._write_card(staging, record, test_sets, decoded_sets)
+            card = ModelCard(self._model, experiment, training_data)
+            card.write(
+                staging, record, list(self._scores(decoded_sets, training_data)), self._sherpa_onnx_lines(Path())
+            )
             write_lines(staging / ".gitignore", _NOT_FOR_UPLOAD)
             record.without_utterances().write(staging)
-        if Experiment(self._exp_dir).epochs():  # and not a published model
+        if experiment.epochs():  # and not a published model
             with suppress(OSError):  # it may be somebody else's
                 record.write(self._exp_dir, CHECK_FILE)
         failed.remove("export")
@@ -105,13 +110,14 @@ class Exporter:
         if tunings := _lm_tunings(self._exp_dir):
             write_json(folder / EXPORTED_TUNINGS, tunings)
 
-    def _describe(self, folder: Path) -> ExportRecord:
+    def _describe(self, folder: Path, training_data: DataDir | None) -> ExportRecord:
         files = sorted(folder.iterdir())
         return ExportRecord(
             checkpoints=[path.name for path in self._model.checkpoints],
             streaming=self._streaming.sizes if self._streaming else None,
             model_type=self._model.sherpa_onnx_type,
             longest_seconds=self._model.longest_seconds,
+            training_data=training_fingerprint(training_data),
             tolerance=self._options.tolerance,
             num_threads=self._options.num_threads,
             versions={name: version(name) for name in ("sherpa-onnx", "onnx", "torch")},
@@ -136,20 +142,10 @@ class Exporter:
                     record.problems += filter(None, [comparison.problem(record.tolerance)])
         return decoded_sets
 
-    def _write_card(
-        self, folder: Path, record: ExportRecord, test_sets: Sequence[Split], decoded_sets: Sequence[DecodedTwice]
-    ) -> None:
-        model, exp_dir = self._model, self._exp_dir
-        training_data = find_training_data(exp_dir, model.tokenizer.model, *(data.root for data, _ in test_sets))
-        leaks, is_checked = find_leaks(exp_dir, training_data, test_sets) if test_sets else ({}, False)
-        scores = [
-            Score(decoded.split, head, decoded.score(head, leaks[decoded.split], is_checked))
-            for decoded in decoded_sets
-            for head in model.heads
-        ]
-        ModelCard(model, Experiment(exp_dir), training_data).write(
-            folder, record, scores, self._sherpa_onnx_lines(Path())
-        )
+    def _scores(self, decoded_sets: Sequence[DecodedTwice], training_data: DataDir | None) -> Iterator[Score]:
+        for decoded in decoded_sets:
+            leaks, is_checked = find_leaks(self._exp_dir, training_data, [(decoded.data, split := decoded.split)])
+            yield from (Score(split, head, decoded.score(head, leaks[split], is_checked)) for head in self._model.heads)
 
     def _sherpa_onnx_lines(self, folder: Path) -> str:
         first, *other_heads = (Variant(head, "float32") for head in self._model.heads)

@@ -79,9 +79,10 @@ class ExportRecord:
     num_threads: int
     versions: dict[str, str]
     files: dict[str, Json]  # the size and the digest of each
-    # Release 0.1.0 has neither of these two.
+    # Release 0.1.0 has none of these three.
     model_type: str = ""  # as sherpa-onnx calls the encoder
     longest_seconds: float = 0.0  # of a training utterance
+    training_data: str = ""  # its fingerprint, if it was at hand
     problems: list[str] = field(default_factory=list)
     not_compared: dict[str, dict[str, str]] = field(default_factory=dict)  # why, by split and id
     comparisons: list[Comparison] = field(default_factory=list)
