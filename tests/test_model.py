@@ -86,7 +86,6 @@ def test_auto_grows_the_model_and_shortens_the_run_with_the_corpus():
     on_a_gpu = [TrainingPlan(hours * 3600, "cuda").size for hours in (1, 10, 100, 960)]
     assert on_a_gpu == ["tiny", "small", "medium", "large"]
     assert [TrainingPlan(hours * 3600, "cpu").size for hours in (1, 10, 100)] == ["tiny", "mini", "small"]
-    assert TrainingPlan(10 * 3600, "cpu").size == "tiny"
     epochs = [TrainingPlan(hours * 3600, device).epochs for hours, device in ((1, "cuda"), (960, "cuda"), (960, "cpu"))]
     assert epochs[0] > epochs[1] > epochs[2]
 
