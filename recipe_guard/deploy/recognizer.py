@@ -7,6 +7,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import cast, overload
 
@@ -23,7 +24,9 @@ from recipe_guard.data.audio.waveform import Audio, Waveform, is_file_content, o
 from recipe_guard.decode.chunks import JoinedPath
 from recipe_guard.decode.decoder import Decoder, Hypothesis
 from recipe_guard.decode.guidance import Guidance
+from recipe_guard.decode.live_search import live_search
 from recipe_guard.decode.options import GUIDED_METHODS, METHODS, GuidanceOptions, ModelOptions, SearchOptions
+from recipe_guard.decode.streaming import StreamingEncoder
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.loading import load_model
 from recipe_guard.deploy.options import StreamOptions
@@ -145,7 +148,19 @@ class Transcriber:
         self._decoder, self._method = decoder, next(filter(GUIDED_METHODS.__contains__, methods), methods[0])
 
     def stream(self, options: StreamOptions, keep_words: bool = True) -> Stream:
-        return Stream(self._decoder, self._method, options, keep_words)
+        encoder, search = self._stream_encoder, live_search(self._decoder, self._method)
+        return Stream(self._decoder.model, encoder, search, options, keep_words)
+
+    @cached_property
+    def _stream_encoder(self) -> StreamingEncoder:
+        if not self._decoder.streaming:
+            raise UsageError(
+                "This model cannot stream, since it does not work in chunks. To train one that does, end run.sh's "
+                "command with `-- --causal true`. That suits both the Conformer and icefall's Zipformer."
+            )
+        from recipe_guard.deploy.export.graphs import fastest_for_streams  # which files need not wait for
+
+        return fastest_for_streams(self._decoder.model, self._decoder.streaming)
 
     def transcribe(
         self, audio: Iterable[Audio], sample_rate: float = SAMPLE_RATE

@@ -19,10 +19,10 @@ from recipe_guard.common.features import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RA
 from recipe_guard.data.audio.fbank import MARGIN_FRAMES
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.audio.waveform import as_floats, in_16_bits
-from recipe_guard.decode.decoder import Decoder
-from recipe_guard.decode.live_search import live_search
-from recipe_guard.decode.streaming import last_chunks, output_frames
+from recipe_guard.decode.live_search import LiveSearch
+from recipe_guard.decode.streaming import StreamingEncoder, last_chunks, output_frames
 from recipe_guard.decode.token_path import TokenPath
+from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.options import StreamOptions
 from recipe_guard.deploy.transcript import Transcript, Word, spell_words, transcript_of
 
@@ -58,16 +58,17 @@ class TranscriptSoFar(Transcript):
 class Stream:
     """One source of audio. Streams share their model, and each may be fed from a thread of its own."""
 
-    def __init__(self, decoder: Decoder, method: str, options: StreamOptions, keep_words: bool = True) -> None:
-        if not decoder.streaming:
-            raise UsageError(
-                "This model cannot stream, since it does not work in chunks. Train a causal one by ending run.sh's "
-                "command with `-- --causal true`, for the Conformer or icefall's Zipformer. With --finetune-from, "
-                "a Conformer can start from this one's weights."
-            )
-        self._model, self._encoder, self._keep_words = decoder.model, decoder.streaming, keep_words
+    def __init__(
+        self,
+        model: TrainedModel,
+        encoder: StreamingEncoder,
+        search: LiveSearch,
+        options: StreamOptions,
+        keep_words: bool,
+    ) -> None:
+        self._model, self._encoder, self._search, self._keep_words = model, encoder, search, keep_words
         self._states = [state for _, state, _ in self._encoder.first_states(1)]
-        self._search, self._resampler = live_search(decoder, method), _Resampler()
+        self._resampler = _Resampler()
         self._frame_seconds = self._model.subsampling * FRAME_SECONDS
         self._pause_frames = max(round(options.pause / self._frame_seconds), 2)
 

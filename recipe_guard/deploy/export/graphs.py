@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +20,7 @@ from torch.nn import functional
 from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS
 from recipe_guard.decode.streaming import StreamingEncoder
 from recipe_guard.decode.trained_model import TrainedModel
+from recipe_guard.deploy.export.onnx_parts import ExportedStream, Session
 from recipe_guard.deploy.export.sherpa import WAVEFORM_TYPE, WEIGHTS_SUFFIX
 
 Axes = dict[int, str]  # those whose size varies
@@ -28,6 +31,8 @@ _BY_TRACING: dict[str, Any] = {"dynamo": False} if torch.__version__ >= "2.5" el
 _LARGEST_FILE_BYTES = 2_000_000_000  # ONNX holds 2 GiB
 _BATCH, _BATCH_AND_TIME = {0: "N"}, {0: "N", 1: "T"}
 _EXAMPLE_LENGTHS = (105, 90)  # 49 frames in a Zipformer, an odd number, so that the trace records how each stack pads
+_MOST_PARAMETERS_TO_TRACE = 10**7  # for a stream. A larger model takes long to trace, and gains less
+_TRACER = threading.Lock()  # it has global state
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,16 @@ def write_graph(graph: Graph, weights: nn.Module, path: Path) -> None:
     onnx.save(written, path, save_as_external_data=is_large, location=(beside := path.with_suffix(WEIGHTS_SUFFIX)).name)
     if is_large:
         shutil.copymode(path, beside)  # onnx lets only the owner read it
+
+
+def fastest_for_streams(model: TrainedModel, streaming: StreamingEncoder) -> StreamingEncoder:
+    """On a chunk, torch spends most of a small model's time starting operations. onnxruntime takes a third as long."""
+    is_small = sum(parameter.numel() for parameter in model.module.parameters()) <= _MOST_PARAMETERS_TO_TRACE
+    if isinstance(streaming, ExportedStream) or model.device.type != "cpu" or not is_small:
+        return streaming
+    with _TRACER, tempfile.TemporaryDirectory() as folder:
+        write_graph(_chunk_encoder(streaming, ""), model.module, path := Path(folder, "encoder.onnx"))
+        return ExportedStream(Session(onnx.load(path)), streaming.sizes)
 
 
 def quantize(source: Path, target: Path) -> None:
