@@ -18,6 +18,7 @@ from recipe_guard.loading.loader import as_rows, features_from_shard, load_featu
 
 _CONFIG = FbankConfig()
 _FFT_SAMPLES = 512
+_LEAST_ENERGY = np.finfo(np.float32).eps
 _LEAST_ENERGY = 1e-10
 
 
@@ -64,22 +65,30 @@ class WaveformFrontEnd(FrontEnd):
 
 
 @cache
-def _window_and_filters() -> tuple[Tensor, Tensor]:
+def _window_and_filters() -> tuple[Samples, Tensor]:
+    """Each filter's weight stands twice: for the real and for the imaginary part."""
     filters, _ = get_mel_banks(NUM_MEL_BINS, _FFT_SAMPLES, SAMPLE_RATE, _CONFIG.low_freq, _CONFIG.high_freq)
-    return create_frame_window(WINDOW_SAMPLES, _CONFIG.window_type), functional.pad(filters, (0, 1)).T.contiguous()
+    window = create_frame_window(WINDOW_SAMPLES, _CONFIG.window_type).numpy()
+    return window, functional.pad(filters, (0, 1)).T.repeat_interleave(2, 0)
 
 
 def _fast_fbank(samples: Samples) -> Samples:
-    """lhotse's `Fbank` within rounding, in a third of the time. For a small model that costs as much as the encoder."""
+    """lhotse's `Fbank` within rounding, in a third of the time. For a small model that costs as much as the encoder.
+
+    NumPy starts an operation sooner, which counts on a stream's chunk. torch has the faster FFT.
+    """
     window, filters = _window_and_filters()
-    count = (len(samples) + FRAME_SAMPLES // 2) // FRAME_SAMPLES
-    signal = torch.from_numpy(np.pad(samples, ((WINDOW_SAMPLES - FRAME_SAMPLES) // 2, WINDOW_SAMPLES), "symmetric"))
+    shape = (len(samples) + FRAME_SAMPLES // 2) // FRAME_SAMPLES, WINDOW_SAMPLES
+    before, after = samples[: (WINDOW_SAMPLES - FRAME_SAMPLES) // 2], samples[-WINDOW_SAMPLES:]
+    signal = np.concatenate([before[::-1], samples, after[::-1]], dtype=np.float32)
     # Once for all frames. That differs only in each frame's first sample, where the window is zero.
-    emphasised = signal.sub(signal.roll(1), alpha=_CONFIG.preemph_coeff)
-    plain, framed = (each.unfold(0, WINDOW_SAMPLES, FRAME_SAMPLES)[:count] for each in (signal, emphasised))
-    frames = signal.new_zeros(count, _FFT_SAMPLES)
-    offsets = plain.mean(1, keepdim=True) * (1 - _CONFIG.preemph_coeff)
-    torch.sub(framed, offsets, out=frames[:, :WINDOW_SAMPLES]).mul_(window)
-    real, imaginary = torch.view_as_real(torch.fft.rfft(frames)).square_().unbind(2)
-    energies = ((real + imaginary) @ filters).clamp_(min=torch.finfo(torch.float32).eps)
-    return np.asarray(energies.log_().numpy())
+    emphasised = signal.copy()
+    emphasised[1:] -= _CONFIG.preemph_coeff * signal[:-1]
+    strides = FRAME_SAMPLES * signal.itemsize, signal.itemsize
+    plain, framed = (np.ndarray(shape, np.float32, each, strides=strides) for each in (signal, emphasised))
+    offsets = np.einsum("fs->f", plain)[:, None] * ((1 - _CONFIG.preemph_coeff) / WINDOW_SAMPLES)
+    frames = np.zeros((shape[0], _FFT_SAMPLES), np.float32)
+    np.multiply(framed - offsets, window, out=frames[:, :WINDOW_SAMPLES])
+    parts = torch.fft.rfft(torch.from_numpy(frames)).numpy().view(np.float32)
+    energies = torch.mm(torch.from_numpy(np.square(parts, out=parts)), filters).numpy()
+    return np.asarray(np.log(np.maximum(energies, _LEAST_ENERGY)))

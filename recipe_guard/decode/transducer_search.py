@@ -88,9 +88,12 @@ class Predictor:
         self._rows: dict[int, int] = {}  # of `_outputs`, by context, unless it has all
         self._lock = threading.Lock()  # streams share it
 
+    def after(self, contexts: Array, tokens: Array) -> Array:
+        return contexts % self._first_digit * self._vocab_size + tokens
+
     def advance(self, contexts: Array, labels: Array) -> tuple[Array, Array]:
         """The next contexts, and whether each label is a token."""
-        is_token, moved_on = labels != BLANK, contexts % self._first_digit * self._vocab_size + labels
+        is_token, moved_on = labels != BLANK, self.after(contexts, labels)
         return library_of(contexts).where(is_token, moved_on, contexts), is_token
 
     def __call__(self, contexts: Array) -> Array:
@@ -143,20 +146,19 @@ class TransducerSearch:
             places, ends, contexts = places[is_live], ends[is_live], contexts[is_live]
         return _paths_of(starts, *map(np.concatenate, zip(*emissions, strict=True)))
 
-    @torch.inference_mode()
     def greedy_from(self, context: int, encoded: Tensor) -> tuple[list[Emission], int]:
         """For a stream: the tokens of its next frames (T, dim), and the context after them."""
         frames, first, emissions = self.project(encoded), 0, []
-        contexts = as_array(torch.tensor([context], device=self.device))
         while first < len(frames):
-            logits = self.logits(frames[first:], contexts)
-            labels = as_array(logits).argmax(1)
-            if not len(places := to_host(labels).nonzero()[0]):
+            contexts = np.array([context]) if is_on_host(encoded) else torch.tensor([context], device=self.device)
+            logits = as_array(self.logits(frames[first:], contexts))
+            labels = logits.argmax(1).tolist()
+            if (place := next((at for at, label in enumerate(labels) if label != BLANK), None)) is None:
                 break
-            place = int(places[0])
-            emissions.append((int(labels[place]), first + place, float(logits[place].log_softmax(0).max())))
-            first, contexts = first + place + 1, self.predictor.advance(contexts, labels[place : place + 1])[0]
-        return emissions, int(contexts[0])
+            log_prob = -math.log(library_of(logits).exp(logits[place] - logits[place, labels[place]]).sum())
+            emissions.append((labels[place], first + place, log_prob))
+            first, context = first + place + 1, self.predictor.after(context, labels[place])
+        return emissions, context
 
     @torch.inference_mode()
     def beam(self, encoded: Tensor, lengths: Sequence[int], size: int) -> list[TokenPath]:

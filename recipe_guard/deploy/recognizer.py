@@ -31,7 +31,7 @@ from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.loading import load_model
 from recipe_guard.deploy.options import StreamOptions
 from recipe_guard.deploy.stream import Stream
-from recipe_guard.deploy.transcript import Transcript, transcript_of
+from recipe_guard.deploy.transcript import Transcript, TranscriptBuilder
 from recipe_guard.loading.buckets import longest_first
 from recipe_guard.runtime.failures import describe, in_halves
 
@@ -223,4 +223,4 @@ class Transcriber:
         if result := recording.error or recording.streamed:
             return result
         loudness = np.concatenate([np.zeros(0, np.float32), *recording.loudness])
-        return transcript_of(self._decoder.model, recording.tokens.path, loudness, 0.0, recording.seconds)
+        return TranscriptBuilder(self._decoder.model).build(recording.tokens.path, loudness, recording.seconds)

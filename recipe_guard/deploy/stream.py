@@ -24,7 +24,7 @@ from recipe_guard.decode.streaming import StreamingEncoder, last_chunks, output_
 from recipe_guard.decode.token_path import TokenPath
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.options import StreamOptions
-from recipe_guard.deploy.transcript import Transcript, Word, spell_words, transcript_of
+from recipe_guard.deploy.transcript import Transcript, TranscriptBuilder, Word, spell_words
 
 _LONGEST_UTTERANCE_SECONDS = 20.0  # this bounds the memory and the cost of a piece
 _MOST_CHANNELS = 8  # of a first piece that has fewer frames than channels
@@ -68,7 +68,7 @@ class Stream:
     ) -> None:
         self._model, self._encoder, self._search, self._keep_words = model, encoder, search, keep_words
         self._states = [state for _, state, _ in self._encoder.first_states(1)]
-        self._resampler = _Resampler()
+        self._resampler, self._device = _Resampler(), model.device
         self._frame_seconds = self._model.subsampling * FRAME_SECONDS
         self._pause_frames = max(round(options.pause / self._frame_seconds), 2)
 
@@ -141,7 +141,7 @@ class Stream:
         self._current = lambda: _NOTHING
 
     def _encode(self, chunk: Tensor) -> Tensor:
-        encoded, *self._states = self._encoder.encode_chunk(chunk[None].to(self._model.device), *self._states)
+        encoded, *self._states = self._encoder.encode_chunk(chunk[None].to(self._device), *self._states)
         return encoded[0]
 
     def _hear(self, encoded: Tensor, features: Samples) -> None:
@@ -171,8 +171,8 @@ class Stream:
 
     def _transcribing(self, path: TokenPath, frames: int) -> Callable[[], Transcript]:
         """Of the utterance's first frames, as they are now."""
-        loudness, start = self._loudness[: frames * self._model.subsampling], self._start * self._frame_seconds
-        return partial(transcript_of, self._model, path, loudness, start, self._heard / SAMPLE_RATE)
+        loudness = self._loudness[: frames * self._model.subsampling]
+        return partial(self._builder.build, path, loudness, self._heard / SAMPLE_RATE)
 
 
 class _Resampler:

@@ -5,8 +5,6 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from recipe_guard.common.features import FRAME_SECONDS
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.text.scripts import split_units
@@ -41,19 +39,38 @@ class Spelling:
     tokens: range  # positions, without a token that is only that space
 
 
-def transcript_of(model: TrainedModel, path: TokenPath, loudness: Samples, start: float, end: float) -> Transcript:
-    """Of the audio between these seconds. `loudness` has each of its input frames."""
-    if not (spellings := spell_words(model.tokenizer.surfaces(path.tokens))):
-        return Transcript("", [])
-    emitted, words = [(path.frames[each.tokens[0]], path.frames[each.tokens[-1]]) for each in spellings], []
-    for spelling, times in zip(spellings, word_times(emitted, loudness, model.subsampling), strict=True):
-        first, last = (round(min(start + time, end), 3) for time in times)
-        confidence = math.exp(sum(path.log_probs[token] for token in spelling.tokens))
-        words.append(Word(spelling.text.strip(), first, last, round(confidence, 4)))
-    return Transcript("".join(each.text for each in spellings).strip(), words)
+class TranscriptBuilder:
+    """Of audio that begins at `start`, in seconds. Asked again as the audio goes on, it redoes only the last words."""
+
+    def __init__(self, model: TrainedModel, start: float = 0.0) -> None:
+        self._model, self._start = model, start
+        self._last = TokenPath(), list[Spelling](), list[Word]()
+
+    def build(self, path: TokenPath, loudness: Samples, end: float) -> Transcript:
+        """`loudness` has each input frame. No word goes beyond `end`."""
+        spellings, words = self._unchanged(path)
+        # The word before is done again too, since it bounds the start of the next.
+        first_token = spellings[-1].tokens.start if spellings else 0
+        new = spell_words(self._model.tokenizer.surfaces(path.tokens[first_token:]), first_token)
+        emitted = [(path.frames[each.tokens[0]], path.frames[each.tokens[-1]]) for each in new]
+        timed = list(zip(new, word_times(emitted, loudness, self._model.subsampling), strict=True))
+        for spelling, times in timed[1:] if spellings else timed:
+            first, last = (round(min(self._start + time, end), 3) for time in times)
+            confidence = math.exp(sum(path.log_probs[token] for token in spelling.tokens))
+            words.append(Word(spelling.text.strip(), first, last, round(confidence, 4)))
+            spellings.append(spelling)
+        self._last = path, spellings, words[:]
+        return Transcript("".join([each.text for each in spellings]).strip(), words)
+
+    def _unchanged(self, path: TokenPath) -> tuple[list[Spelling], list[Word]]:
+        """The last word may still grow. In bytes, a word may not be spelled without the tokens before it."""
+        last, spellings, words = self._last
+        count = len(last.tokens)
+        has_grown = (path.tokens[:count], path.frames[:count]) == (last.tokens, last.frames)
+        return (spellings[:-1], words[:-1]) if has_grown and not self._model.tokenizer.has_bytes else ([], [])
 
 
-def spell_words(surfaces: Sequence[str]) -> list[Spelling]:
+def spell_words(surfaces: Sequence[str], first_position: int = 0) -> list[Spelling]:
     """`surfaces` has the text of each token. Characters that share a token stay together."""
     text, starts, position = "".join(surfaces), set(), 0
     for unit in split_units(text):
@@ -63,7 +80,7 @@ def spell_words(surfaces: Sequence[str]) -> list[Spelling]:
         position += len(unit)
     groups: list[list[int]] = []  # the first and last token, and the first and last character
     position = 0
-    for index, surface in enumerate(surfaces):
+    for index, surface in enumerate(surfaces, first_position):
         first, position = position + len(surface) - len(surface.lstrip()), position + len(surface)
         if not surface.strip():
             continue
@@ -81,8 +98,8 @@ def word_times(emitted: Sequence[tuple[int, int]], loudness: Samples, subsamplin
 
     A model emits a token at one moment within its sound. The word reaches from there to the quiet on either side.
     """
-    centres = (np.array(emitted) + 1) * subsampling  # of the input frames that make each output frame
-    marks = np.minimum(centres, len(loudness) - 1).ravel().tolist()
+    # The centre of the input frames that make each output frame.
+    marks = [min((frame + 1) * subsampling, len(loudness) - 1) for word in emitted for frame in word]
     marks, frames = [0, *marks, len(loudness)], [0]
     for before, first, last, after in zip(marks[::2], marks[1::2], marks[2::2], marks[3::2], strict=False):
         start = first - _frames_until_quiet(loudness[max(before, first - _REACH_FRAMES) : first][::-1])
