@@ -16,6 +16,7 @@ from benchmarks import (
     shar,
     sources,
     step,
+    streaming,
     suspects,
     watching,
 )
@@ -46,6 +47,7 @@ BENCHMARKS = {
     "confidence": deploy.confidence,
     "hour": deploy.long_recordings,
     "segment": deploy.planted_faults,
+    "stream": streaming.an_hour,
 }
 
 if __name__ == "__main__":

@@ -23,13 +23,13 @@ _AMBIGUOUS_SECONDS = 2  # beside words that are the same as its own, a fault fit
 _SEARCHES = ("greedy_search", "ctc-greedy-search", "modified_beam_search")
 
 
-class _Clip(NamedTuple):
+class Clip(NamedTuple):
     speaker: str
     words: list[str]
     samples: np.ndarray
 
 
-def _model_and_clips(folder: Path) -> tuple[Path, list[_Clip]]:
+def model_and_clips(folder: Path, *train_flags: str) -> tuple[Path, list[Clip]]:
     if "DEPLOY_EXP" in os.environ:
         return Path(os.environ["DEPLOY_EXP"]), _read_clips(Path(os.environ["DEPLOY_SET"]))
     from recipe_guard.corpora import demo
@@ -37,13 +37,13 @@ def _model_and_clips(folder: Path) -> tuple[Path, list[_Clip]]:
     demo.prepare(corpus := folder / "demo")
     data = "--data-dir", folder / "data"
     command("import", "--train", corpus / "train", "--dev", corpus / "dev", "--test", corpus / "test", *data)
-    for stage in (["fbank"], ["bpe"], ["limits"], ["train", "--exp-dir", folder / "exp"]):
+    for stage in (["fbank"], ["bpe"], ["limits"], ["train", "--exp-dir", folder / "exp", *train_flags]):
         command(*stage, *data)
     return folder / "exp", _read_clips(corpus / "test")
 
 
 @cache
-def _read_clips(source: Path) -> list[_Clip]:
+def _read_clips(source: Path) -> list[Clip]:
     from recipe_guard.data.audio.waveform import open_recording
     from recipe_guard.data.options import ImportOptions
     from recipe_guard.data.sources.formats import read_source
@@ -53,17 +53,17 @@ def _read_clips(source: Path) -> list[_Clip]:
         with open_recording(audio, None, options.audio) as whole:
             for each in utterances:
                 part = whole.between(each.start, each.end)
-                clips.append(_Clip(each.speaker, each.text.split(), part.read(0, part.samples)))
+                clips.append(Clip(each.speaker, each.text.split(), part.read(0, part.samples)))
     return clips
 
 
-def _repeated(clips: list[_Clip], seconds: float) -> list[_Clip]:
+def repeated(clips: list[Clip], seconds: float) -> list[Clip]:
     ends = np.cumsum([len(clip.samples) for clip in clips]) / RATE
     whole, rest = divmod(seconds, ends[-1])
     return clips * int(whole) + clips[: np.searchsorted(ends, rest)]
 
 
-def _join(clips: list[_Clip], path: Path) -> np.ndarray:
+def _join(clips: list[Clip], path: Path) -> np.ndarray:
     """Returns where each clip starts, and where the last ends."""
     with sf.SoundFile(path, "w", RATE, 1) as file:
         for clip in clips:
@@ -95,11 +95,11 @@ def _sherpa(export: str, head: str, folder: str, threads: str) -> None:
 
 
 def beside_sherpa(folder: Path) -> Iterator[str]:
-    exp, clips = _model_and_clips(folder)
+    exp, clips = model_and_clips(folder)
     printed = command("export", "--exp-dir", exp, "--out-dir", folder / "export").output
     yield from itertools.takewhile(bool, printed.splitlines())  # the comparisons
     (audio := folder / "audio").mkdir()
-    for number, clip in enumerate(files := _repeated(clips, 60 * float(os.environ.get("DEPLOY_MINUTES", 60)))):
+    for number, clip in enumerate(files := repeated(clips, 60 * float(os.environ.get("DEPLOY_MINUTES", 60)))):
         sf.write(audio / f"{number:05}.wav", clip.samples, RATE)
     threads = os.environ.setdefault("OMP_NUM_THREADS", "1")
     for head, method in (("transducer", "greedy_search"), ("ctc", "ctc-greedy-search")):
@@ -117,11 +117,11 @@ def long_recordings(folder: Path) -> Iterator[str]:
 
     import recipe_guard
 
-    exp, clips = _model_and_clips(folder)
+    exp, clips = model_and_clips(folder)
     by_clip = [each.text for each in recipe_guard.Recognizer(exp).transcribe([clip.samples for clip in clips])]
     (source := folder / "long").mkdir()
     for minutes in (6, 60):
-        _join(joined := _repeated(clips, 60 * minutes), source / "long.wav")
+        _join(joined := repeated(clips, 60 * minutes), source / "long.wav")
         words = [word for clip in joined for word in clip.words]
         (source / "long.txt").write_text(" ".join(words))
         cost = command("transcribe", "--exp-dir", exp, source / "long.wav")
@@ -137,7 +137,7 @@ def word_times(folder: Path) -> Iterator[str]:
     """A word that is not recognised counts as misplaced."""
     import recipe_guard
 
-    exp, clips = _model_and_clips(folder)
+    exp, clips = model_and_clips(folder)
     single = [clip for clip in clips if len(clip.words) == 1]
     edges = _join(single, folder / "single.wav")
     for method in _SEARCHES:
@@ -153,7 +153,7 @@ def confidence(folder: Path) -> Iterator[str]:
 
     import recipe_guard
 
-    exp, clips = _model_and_clips(folder)
+    exp, clips = model_and_clips(folder)
     for method in _SEARCHES:
         transcripts = recipe_guard.Recognizer(exp, decoding_method=method).transcribe([clip.samples for clip in clips])
         right, wrong = [], []
@@ -165,7 +165,7 @@ def confidence(folder: Path) -> Iterator[str]:
         yield f"{method}: an AUC of {area:.3f} on {len(right)} right and {len(wrong)} wrong words"
 
 
-def _midpoints(exp: Path, clips: list[_Clip], edges: np.ndarray) -> np.ndarray:
+def _midpoints(exp: Path, clips: list[Clip], edges: np.ndarray) -> np.ndarray:
     """Of each word. Only a clip's span is known, so within it they are the model's, or else evenly spread."""
     import recipe_guard
 
@@ -186,7 +186,7 @@ def planted_faults(folder: Path) -> Iterator[str]:
     from recipe_guard.common.files import read_jsonl
     from recipe_guard.data.text.lines import read_entries
 
-    exp, clips = _model_and_clips(folder)
+    exp, clips = model_and_clips(folder)
     (source := folder / "long").mkdir()
     draw, truth = random.Random(int(os.environ.get("DEPLOY_SEED", 0))), {}
     for speaker in sorted({clip.speaker for clip in clips}):

@@ -18,7 +18,7 @@ from recipe_guard.loading.loader import as_rows, features_from_shard, load_featu
 
 _CONFIG = FbankConfig()
 _FFT_SAMPLES = 512
-_LEAST_ENERGY = np.finfo(np.float32).eps
+_LEAST_MEL_ENERGY = np.finfo(np.float32).eps
 _LEAST_ENERGY = 1e-10
 
 
@@ -91,4 +91,4 @@ def _fast_fbank(samples: Samples) -> Samples:
     np.multiply(framed - offsets, window, out=frames[:, :WINDOW_SAMPLES])
     parts = torch.fft.rfft(torch.from_numpy(frames)).numpy().view(np.float32)
     energies = torch.mm(torch.from_numpy(np.square(parts, out=parts)), filters).numpy()
-    return np.asarray(np.log(np.maximum(energies, _LEAST_ENERGY)))
+    return np.asarray(np.log(np.maximum(energies, _LEAST_MEL_ENERGY)))

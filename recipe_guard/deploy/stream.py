@@ -5,7 +5,8 @@ Whatever the size of the pieces, the model sees the same chunks, and utterances 
 
 import bisect
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ class TranscriptSoFar(Transcript):
         self._utterances, self._count, self._current = utterances, len(utterances), current  # the list may grow
         self.ended = utterances[first_new:]  # the utterances whose end this piece showed
 
-    @property
+    @cached_property
     def current(self) -> Transcript:
         """The utterance under way. Later pieces may change it."""
         return self._current()
@@ -49,7 +50,7 @@ class TranscriptSoFar(Transcript):
 
     @cached_property
     def words(self) -> list[Word]:  # type: ignore[override]
-        return [word for each in self._parts() for word in each.words]
+        return reduce(iadd, (each.words for each in self._parts()), [])
 
     def _parts(self) -> list[Transcript]:
         return [*self._utterances[: self._count], self.current]
@@ -79,6 +80,7 @@ class Stream:
         self._start, self._frames = 0, 0
         self._loudness: Samples = np.zeros(0, np.float32)
         self._current: Callable[[], Transcript] = lambda: _NOTHING
+        self._builder, self._so_far = TranscriptBuilder(model), TranscriptSoFar([], 0, self._current)
 
     def accept(self, samples: Any, sample_rate: float = SAMPLE_RATE) -> TranscriptSoFar:
         """A numpy array or a tensor, of any length. One that is refused leaves the stream as it was."""
@@ -89,8 +91,9 @@ class Stream:
         except Unusable as error:
             raise RecipeError(f"The piece {error.detail}") from None
         first_new = self._begin_piece()
-        self._decode_full_chunks(piece)
-        return TranscriptSoFar(self._utterances, first_new, self._current)
+        if self._decode_full_chunks(piece) or self._so_far.ended:
+            self._so_far = TranscriptSoFar(self._utterances, first_new, self._current)
+        return self._so_far
 
     def finish(self) -> TranscriptSoFar:
         """The audio has ended, and with it the last utterance."""
@@ -107,14 +110,16 @@ class Stream:
             self._utterances = []
         return len(self._utterances)
 
-    def _decode_full_chunks(self, piece: Samples) -> None:
+    def _decode_full_chunks(self, piece: Samples) -> bool:
+        """Whether the piece completed any."""
         self._samples, self._heard = np.concatenate([self._samples, piece]), self._heard + len(piece)
-        stride, frames = self._encoder.stride_frames, self._encoder.input_frames
+        stride, frames, held = self._encoder.stride_frames, self._encoder.input_frames, len(self._samples)
         while len(self._samples) >= (needed := (self._margin + frames + MARGIN_FRAMES) * FRAME_SAMPLES):
             features = self._features(self._samples[:needed])[:frames]
             self._samples = self._samples[(self._margin + stride - MARGIN_FRAMES) * FRAME_SAMPLES :]
             self._margin = MARGIN_FRAMES
             self._decode_chunk(features)
+        return len(self._samples) < held
 
     def _features(self, samples: Samples) -> Samples:
         (block,) = self._model.front_end.of_audio(lambda first, last: samples[first:last], len(samples))
@@ -130,14 +135,14 @@ class Stream:
         elif self._frames * self._frame_seconds >= _LONGEST_UTTERANCE_SECONDS:
             self._end_utterance(path, self._widest_gap(path))
             path = self._search.path(has_ended=False)
-        self._current = cache(self._transcribing(path, self._frames))
+        self._current = partial(self._builder.build, path, self._loudness, self._heard / SAMPLE_RATE)
 
     @torch.inference_mode()
     def _decode_the_rest(self) -> None:
         features = self._features(self._samples)
         encoded = torch.cat([self._encode(chunk) for chunk in last_chunks(self._encoder, torch.from_numpy(features))])
         self._hear(encoded[: output_frames(len(features))], features)
-        self._keep(self._transcribing(self._search.path(has_ended=True), self._frames)())
+        self._keep(self._search.path(has_ended=True), self._loudness)
         self._current = lambda: _NOTHING
 
     def _encode(self, chunk: Tensor) -> Tensor:
@@ -160,19 +165,17 @@ class Stream:
     def _end_utterance(self, path: TokenPath, frames: int) -> None:
         count = bisect.bisect_left(path.frames, frames)
         own = TokenPath(path.tokens[:count], path.frames[:count], path.log_probs[:count])
-        self._keep(self._transcribing(own, frames)())
+        ending, self._loudness = np.split(self._loudness, [frames * self._model.subsampling])
+        self._keep(own, ending)
         self._search.forget(frames)
         self._start, self._frames = self._start + frames, self._frames - frames
-        self._loudness = self._loudness[frames * self._model.subsampling :]
+        self._builder = TranscriptBuilder(self._model, self._start * self._frame_seconds)
 
-    def _keep(self, utterance: Transcript) -> None:
-        if utterance.words:
+    def _keep(self, path: TokenPath, loudness: Samples) -> None:
+        """Built anew, so that it does not matter which transcripts were read on the way."""
+        builder = TranscriptBuilder(self._model, self._start * self._frame_seconds)
+        if (utterance := builder.build(path, loudness, self._heard / SAMPLE_RATE)).words:
             self._utterances.append(utterance)
-
-    def _transcribing(self, path: TokenPath, frames: int) -> Callable[[], Transcript]:
-        """Of the utterance's first frames, as they are now."""
-        loudness = self._loudness[: frames * self._model.subsampling]
-        return partial(self._builder.build, path, loudness, self._heard / SAMPLE_RATE)
 
 
 class _Resampler:

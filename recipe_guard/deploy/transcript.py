@@ -67,7 +67,7 @@ class TranscriptBuilder:
         last, spellings, words = self._last
         count = len(last.tokens)
         has_grown = (path.tokens[:count], path.frames[:count]) == (last.tokens, last.frames)
-        return (spellings[:-1], words[:-1]) if has_grown and not self._model.tokenizer.has_bytes else ([], [])
+        return (spellings[:-1], words[:-1]) if has_grown and not self._model.tokenizer.has_byte_tokens else ([], [])
 
 
 def spell_words(surfaces: Sequence[str], first_position: int = 0) -> list[Spelling]:

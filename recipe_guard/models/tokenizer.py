@@ -46,6 +46,7 @@ class Tokenizer:
             )
         self.unknown_id: int = self._processor.unk_id()
         self.is_byte_level = _stand_for_bytes(self.pieces)
+        self.has_byte_tokens = self.is_byte_level or "<0x00>" in self.pieces  # several may spell one character
         # Words repeat, so remembering their tokens is several times faster, where that gives the same result.
         self._encode_word = lru_cache(_WORDS_TO_REMEMBER)(self._encode)
         spans_words = any(_SPACE in piece[1:] for piece in self.pieces)

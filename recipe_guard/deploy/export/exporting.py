@@ -49,8 +49,9 @@ class Exporter:
         precisions = ("float32", "int8") if options.int8 else ("float32",)
         self._variants = [Variant(head, precision) for head in model.heads for precision in precisions]
         tail_seconds = streaming.input_frames * FRAME_SECONDS + _TAIL_SECONDS if streaming else None
-        has_byte_tokens = model.tokenizer.is_byte_level or "<0x00>" in model.tokenizer.pieces
-        self._usage = Usage(tail_seconds, has_byte_tokens, options.num_threads, kind == sherpa.WAVEFORM_TYPE)
+        self._usage = Usage(
+            tail_seconds, model.tokenizer.has_byte_tokens, options.num_threads, kind == sherpa.WAVEFORM_TYPE
+        )
 
     def run(self, out: OutputFolder, test_sets: Sequence[Split]) -> None:
         graphs = [name for variant in self._variants for name in variant.files.values()]
