@@ -32,13 +32,11 @@ class _Ours:
         so_far, self._pieces = self._stream.accept(piece), self._pieces + 1
         for utterance in so_far.ended:
             self._ended_words += len(utterance.words)
-        self.appeared += [self._pieces * _PIECE / RATE] * (
-            self._ended_words + len(so_far.current.words) - len(self.appeared)
-        )
+        if (new := self._ended_words + len(so_far.current.words) - len(self.appeared)) > 0:
+            self.appeared += [self._pieces * _PIECE / RATE] * new
 
     def finish(self) -> list[str]:
-        self.words = self._stream.finish().words
-        return [word.word for word in self.words]
+        return [word.word for word in self._stream.finish().words]
 
 
 class _Sherpa:
@@ -114,10 +112,11 @@ def an_hour(folder: Path) -> Iterator[str]:
             megabytes[name].append(_resident_mb() - resident)
         for name, stream in streams.items():
             pairs, own = align(spoken, stream.finish(), ""), seconds[name]
+            errors = sum(said != heard for said, heard in pairs)
             yield (
                 f"{method}, {name}: {len(samples) / RATE / sum(own):.0f} times real time; the first tenth took "
                 f"{sum(own[:tenth]):.2f} s of CPU and the last {sum(own[-tenth:]):.2f} s; after the first, memory grew "
-                f"by {sum(megabytes[name][tenth:]):.1f} MB; %WER {100 * sum(a != b for a, b in pairs) / len(spoken):.2f}"
+                f"by {sum(megabytes[name][tenth:]):.1f} MB; %WER {100 * errors / len(spoken):.2f}"
             )
             if name == "experiment":
                 delays = _delays(stream, clips, pairs)

@@ -97,7 +97,7 @@ class _Beam(LiveSearch):
 
 class _PlainBeam(_Beam):
     def _start(self) -> None:
-        self._search = BeamSearch(self._decoder.transducer_search, 1, self._decoder.options.beam_size)
+        self._search = BeamSearch(self._decoder.transducer_search, 1, self._decoder.beam_of("modified_beam_search"))
 
     def _search_on(self, encoded: Tensor) -> None:
         self._search.advance(encoded.unsqueeze(0), [len(encoded)])
@@ -109,7 +109,7 @@ class _PlainBeam(_Beam):
 class _Guided(_Beam):
     def __init__(self, decoder: Decoder, method: str) -> None:
         self._is_ctc, self._fusions = METHODS[method] == "ctc", decoder.guidance.fusions(method)
-        self._max_active = decoder.guidance.options.max_active_states if self._is_ctc else decoder.options.beam_size
+        self._max_active = decoder.beam_of(method)
         super().__init__(decoder)
 
     def _start(self) -> None:

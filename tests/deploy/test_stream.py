@@ -15,6 +15,7 @@ from commands import run, start, wait_until
 from speech import spoken
 
 from recipe_guard import RecipeError, Recognizer, Transcript
+from recipe_guard.common.files import read_json
 from recipe_guard.decode.options import METHODS
 
 PAUSE = np.random.default_rng(0).normal(0, 0.002, 2 * RATE)
@@ -93,6 +94,8 @@ def test_speech_without_a_pause_is_cut_between_words(exp, method):
     middles = [(word.start + word.end) / 2 for word in so_far[-1].words]
     assert np.array_equal(np.searchsorted(edges, middles) - 1, range(len(words)))
     assert recognizer.transcribe(samples).words == so_far[-1].words
+    read_on_the_way = [each.words for each in so_far[:15]]  # each builds on the one before
+    assert read_on_the_way[-1] == recognizer.stream().accept(samples[: 15 * RATE]).words
 
 
 @pytest.mark.slow
@@ -136,6 +139,27 @@ def test_pieces_come_in_any_form_and_a_bad_one_costs_nothing(recognizer):
 def test_a_model_that_is_not_causal_says_how_to_train_one():
     with pytest.raises(RecipeError, match="-- --causal true"):
         Recognizer(WORDS_MODEL / "exp").stream()
+
+
+@pytest.mark.slow
+def test_a_model_is_made_causal_and_its_export_streams_here_and_in_sherpa_onnx(exp, prepared, tmp_path):
+    folders = "--data-dir", prepared, "--exp-dir", tmp_path
+    base = "--finetune-from", WORDS_MODEL / "exp", "--new-tokenizer", "true"
+    run("train", *folders, *base, "--causal", "true", "--num-epochs", 1, "--tensorboard", "false")
+    assert read_json(tmp_path / "run.json")["model_settings"]["causal"]
+    assert "holds a model that is causal" in run("train", *folders, "--causal", "false", code=1).err
+
+    run("export", "--data-dir", prepared, "--exp-dir", exp, "--out-dir", export := tmp_path / "export")
+    record = read_json(export / "export.json")
+    assert record["status"] == "proven"
+    assert [(each["head"], each["equal"] >= 11) for each in record["comparisons"]] == [
+        ("transducer", True),
+        ("ctc", True),
+    ]
+    assert [each.text for each in ended(feed(Recognizer(export).stream(), TWO_UTTERANCES))] == [
+        "GO LEFT",
+        "STOP YES RIGHT",
+    ]
 
 
 def read_from(path):
