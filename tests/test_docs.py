@@ -11,6 +11,8 @@ from recipe_guard.cli import cli
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("egs/*/ASR/*.md")]
 ICEFALL_FLAGS = {"--concatenate-cuts", "--drop-last", "--ref-duration", "--use-ctc"}
 ICEFALL_FLAGS |= {"--average-period", "--init-modules", "--lr-batches", "--start-batch", "--start-epoch", "--use-mux"}
+SHERPA_ONNX_FLAGS = {"--decoder", "--encoder", "--joiner", "--port", "--server-ip", "--server-port", "--tokens"}
+SHERPA_ONNX_FLAGS |= {"--zipformer2-ctc-model"}
 
 
 def test_the_guard_example_runs(tmp_path, monkeypatch, capsys):
@@ -28,7 +30,9 @@ def test_flags_and_links_exist(page):
     flags = {flag for command in cli.commands.values() for option in command.params for flag in option.opts}
     flags |= {f"--{name.replace('_', '-')}" for name in re.findall(r"(?m)(?:^|--)([a-z][\w-]*)[=) ]", scripts)}
     text = page.read_text()
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= flags | ICEFALL_FLAGS | {"--name"}
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", text)) <= flags | ICEFALL_FLAGS | SHERPA_ONNX_FLAGS | {
+        "--name"
+    }
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / (target or page.name)
         assert linked.exists()
