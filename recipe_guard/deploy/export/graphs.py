@@ -20,7 +20,7 @@ from torch.nn import functional
 from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS
 from recipe_guard.decode.streaming import StreamingEncoder
 from recipe_guard.decode.trained_model import TrainedModel
-from recipe_guard.deploy.export.onnx_parts import ExportedStream, Session
+from recipe_guard.deploy.export.onnx_parts import ExportedStream
 from recipe_guard.deploy.export.sherpa import WAVEFORM_TYPE, WEIGHTS_SUFFIX
 
 Axes = dict[int, str]  # those whose size varies
@@ -153,7 +153,7 @@ def fastest_for_streams(model: TrainedModel, streaming: StreamingEncoder) -> Str
         return streaming
     with _TRACER, tempfile.TemporaryDirectory() as folder:
         write_graph(_chunk_encoder(streaming, ""), model.module, path := Path(folder, "encoder.onnx"))
-        return ExportedStream(Session(onnx.load(path)), streaming.sizes)
+        return ExportedStream(onnx.load(path), streaming.sizes)
 
 
 def quantize(source: Path, target: Path) -> None:
