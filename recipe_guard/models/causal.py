@@ -15,14 +15,14 @@ from recipe_guard.common.errors import UsageError
 from recipe_guard.common.feasibility import SUBSAMPLING
 from recipe_guard.models.conformer import FEATURE_FLOOR, Conformer, Context, is_real, rotate
 
-# In frames of 40 ms. Each training batch draws one of each, and the middle ones decode.
+# In frames of 40 ms. Each training batch draws one of each. Short chunks teach the model to wait for a word's end.
 _CHUNKS, _LEFT_CONTEXTS = (4, 8, 16), (16, 32, 64)
 _FRAMES_BEYOND_A_CHUNK = 5  # of input, which subsampling uses up
 _ICEFALL_FRAMES = 2  # to each of ours: --chunk-size and --left-context-frames count 20 ms
 
 
 class CausalConformer(Conformer):
-    chunk, left_context = _CHUNKS[1], _LEFT_CONTEXTS[1]
+    chunk, left_context = _CHUNKS[-1], _LEFT_CONTEXTS[1]  # for decoding
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """All chunks at once. Silence fills an utterance's last chunk, as it does at the end of a stream."""

@@ -56,7 +56,7 @@ def test_words_come_as_they_are_spoken_and_a_pause_ends_an_utterance(recognizer)
     assert [each.text for each in ended(so_far)] == ["GO LEFT", "STOP YES RIGHT"]
     for count, word in enumerate(so_far[-1].words[:-1], start=1):
         piece = next(number for number, each in enumerate(so_far, start=1) if len(each.words) >= count)
-        assert word.start < piece / 10 < word.end + 0.5
+        assert word.start < piece / 10 < word.end + 0.8
     in_the_pause, after_it = so_far[15], so_far[28]
     assert (in_the_pause.text, in_the_pause.current.text) == ("GO LEFT", "GO LEFT")
     assert (after_it.text, after_it.current.text) == ("GO LEFT", "")
@@ -179,7 +179,7 @@ def test_a_pipe_gives_words_before_it_closes(exp, tmp_path):
     with pipe.open("wb", buffering=0) as writer:
         for at in range(0, len(content), 3001):
             writer.write(content[at : at + 3001])
-        wait_until(lambda: "STOP YES" in process.read("out"))
+        wait_until(lambda: "STOP" in process.read("out"))
     rows = [json.loads(line) for line in process.wait().expecting(0).out.splitlines()]
     assert [row["text"] for row in rows if row["final"]] == ["GO LEFT", "STOP YES RIGHT"]
     assert rows[-1]["words"][0]["start"] == pytest.approx(3.1, abs=0.3)
