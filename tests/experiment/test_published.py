@@ -45,6 +45,12 @@ def test_an_id_is_downloaded_once_and_without_code(repository, weights, others):
     assert locate("acme/ears") == locate(folder) == folder
 
 
+def test_an_export_is_downloaded_without_what_only_sherpa_onnx_reads(repository):
+    needed = {"export.json", "ctc.onnx", "weights.safetensors", "bpe.model", "text.json", "lm_weights.json"}
+    repository += [*needed, "ctc.int8.onnx", "tokens.txt", "README.md"]
+    assert {path.name for path in locate("acme/ears").iterdir()} == needed
+
+
 def test_a_download_that_broke_off_is_finished(repository):
     hub.hf_hub_download("acme/ears", "config.json")
     repository += [*SETTINGS, "model.safetensors"]

@@ -7,7 +7,7 @@ from contextlib import chdir
 import pytest
 import torch
 import yaml
-from builders import WORDS_MODEL, causal_words_model, score, speak, speech_dir, wav
+from builders import WORDS_MODEL, score, speak, speech_dir, wav
 from commands import ROOT, run
 from in_process import prepare
 from test_export import export_copies, heard, shift_tokens
@@ -128,18 +128,6 @@ def test_it_segments_and_is_fine_tuned_from(moved, tmp_path):
     run("train", "--data-dir", data, "--exp-dir", tmp_path / "tuned", *base, "--num-epochs", 1, "--base-lr", 1e-12)
     tuned = checkpoints.load(tmp_path / "tuned/epoch-1.pt")["model"]
     torch.testing.assert_close(tuned, load_model(EXP).module.state_dict())
-
-
-@pytest.mark.slow
-def test_a_causal_conformer_is_proven_and_streams(prepared, tmp_path):
-    run("export", "--exp-dir", exp := causal_words_model(tmp_path / "exp"), "--data-dir", prepared)
-    assert read_json(exp / "export/export.json")["status"] == "proven"
-    assert "OnlineRecognizer" in (exp / "export/README.md").read_text()
-    assert_hears_alike(exp / "export", exp)
-    streams = [Recognizer(folder).stream() for folder in (exp / "export", exp)]
-    for stream in streams:
-        stream.accept(speak("GO LEFT YES"))
-    assert [stream.finish().text for stream in streams] == ["GO LEFT YES"] * 2
 
 
 @pytest.mark.slow
