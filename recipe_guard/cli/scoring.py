@@ -12,7 +12,7 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import is_locked
 from recipe_guard.common.options import EXISTING_FILE, EXISTING_FOLDER, FOLDER, Folders, takes
 from recipe_guard.common.outputs import OutputFolder
-from recipe_guard.data.options import ImportOptions
+from recipe_guard.data.options import CASES
 from recipe_guard.guards.policy import Policy
 from recipe_guard.scoring.options import CoverageOptions
 
@@ -24,10 +24,10 @@ log = logging.getLogger(__name__)
 @click.argument("hyp", type=EXISTING_FILE)
 @click.option("--utt2spk", type=EXISTING_FILE, help="Also give each speaker's error rate.")
 @click.option("--out-dir", type=FOLDER, help="Also write score.json, errs.txt and recogs.txt here.")
-@takes(ImportOptions, "normalize_case")
+@click.option("--normalize-text", type=click.Choice(list(CASES)), default="false", help="Fold case, drop punctuation.")
 @takes(CoverageOptions, "allow_missing")
 def score(
-    ref: Path, hyp: Path, utt2spk: Path | None, out_dir: Path | None, normalize_case: str | None, allow_missing: bool
+    ref: Path, hyp: Path, utt2spk: Path | None, out_dir: Path | None, normalize_text: str, allow_missing: bool
 ) -> None:
     """The WER of HYP over every utterance of REF, or the CER for a script without spaces.
 
@@ -39,8 +39,8 @@ def score(
     if out_dir and (out_dir / "hyp.txt").resolve() in (ref.resolve(), hyp.resolve()):
         raise click.UsageError(f"{out_dir}/hyp.txt is an input, and would be written over. Use another --out-dir.")
     coverage, hypotheses = read_reference_file(ref), read_transcripts(hyp)
-    if normalize_case:
-        hypotheses = coverage.normalize(hypotheses, normalize_case)
+    if case := CASES[normalize_text]:
+        hypotheses = coverage.normalize(hypotheses, case)
     coverage.speakers = read_transcripts(utt2spk) if utt2spk else {}
     result = coverage.score(hypotheses, out_dir and OutputFolder(out_dir), how={})
     for speaker, rate in ErrorRate.by_speaker(result).items() if utt2spk else ():

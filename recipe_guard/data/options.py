@@ -8,7 +8,7 @@ import click
 
 from recipe_guard.common.options import EXISTING_FOLDER, NOT_NEGATIVE, POSITIVE, automatic, option, switch
 
-_CASES = {"false": None, "true": "upper", "upper": "upper", "lower": "lower"}
+CASES = {"false": None, "true": "upper", "upper": "upper", "lower": "lower"}
 
 
 def _pipes_option() -> Any:
@@ -31,11 +31,11 @@ class ImportOptions:
     allow_empty_text: bool = switch(False, "Keep train and dev utterances without words.")
     normalize_case: str | None = option(
         None,
-        click.Choice(["auto", *_CASES]),
+        click.Choice(["auto", *CASES]),
         "Fold case and drop punctuation. auto does so only for a wav2vec2 that --finetune-from names, to its case.",
         flag="--normalize-text",
         default="auto",
-        callback=lambda _, __, name: _CASES.get(name, name),
+        callback=lambda _, __, name: CASES.get(name, name),
     )
     audio: AudioOptions = field(default_factory=AudioOptions)
 
@@ -46,10 +46,10 @@ class ImportForModelOptions(ImportOptions):
 
     normalize_case: str | None = option(
         "auto",
-        click.Choice(["auto", *_CASES]),
+        click.Choice(["auto", *CASES]),
         "Fold case and drop punctuation. auto does as was done to the model's training text.",
         flag="--normalize-text",
-        callback=lambda _, __, name: _CASES.get(name, name),
+        callback=lambda _, __, name: CASES.get(name, name),
     )
     allow_empty_text: bool = option(True, bool, "Only train and dev ever lose such utterances.", hidden=True)
 

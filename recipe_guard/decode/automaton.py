@@ -40,7 +40,8 @@ class Automaton(NamedTuple):
         cls, start: int, tokens: Array, arcs: Sequence[Array], states: Sequence[Array], anywhere: bool = False
     ) -> "Automaton":
         """From columns. An arc's first is its source, and a state's are those of STATE from `backoff` on."""
-        order, counts = np.lexsort(arcs[1::-1]), np.bincount(arcs[0], minlength=len(states[0]))
+        order = np.argsort(arcs[0] * len(tokens) + arcs[1], kind="stable")
+        counts = np.bincount(arcs[0], minlength=len(states[0]))
         by_state = np.asarray(np.rec.fromarrays([counts.cumsum() - counts, counts, *states], STATE), STATE)
         by_arc = np.asarray(np.rec.fromarrays(arcs[1:], ARC), ARC)[order]
         if anywhere:

@@ -136,10 +136,10 @@ def _on_data(facts: Facts, losses: _Losses | None) -> Iterator[str]:
 def _on_epochs(facts: Facts, losses: _Losses | None) -> Iterator[str]:
     if losses and not losses.is_overfitting and not losses.has_stalled:
         trend = f"fell from {losses.dev_halfway:.3g} halfway to" if losses.dev_halfway else "is"
-        or_larger = "" if facts.is_finetuned else ", or a larger --size"
+        or_larger = "" if facts.is_finetuned else " A larger --size may help too, in a new --exp-dir."
         yield (
             f"The model was still learning: the loss on dev {trend} {losses.dev:.3g}, against {losses.train:.3g} on "
-            f"train. Train in a new --exp-dir with twice the --num-epochs{or_larger}."
+            f"train. The same command with twice the --num-epochs trains on.{or_larger}"
         )
 
 

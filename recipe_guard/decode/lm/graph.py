@@ -118,7 +118,7 @@ def _states(tree: _SpellingTree, histories: int, word_ends: Integers, probabilit
         masses = np.bincount(which, np.append(masses, probabilities[depths == depth])).astype(float, copy=False)
         levels.append((keys, masses))
     keys, masses = map(np.concatenate, zip(*levels, strict=True))
-    order = np.argsort(keys)
+    order = np.argsort(keys, kind="stable")  # which merges the levels, each sorted already
     return keys[order], masses[order]
 
 
