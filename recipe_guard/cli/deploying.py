@@ -19,7 +19,7 @@ from recipe_guard.data.options import ImportForModelOptions
 from recipe_guard.decode.options import METHODS, GuidanceOptions, ModelOptions, SearchOptions
 from recipe_guard.deploy.export.record import USUAL_FOLDER
 from recipe_guard.deploy.options import ExportOptions, LabelOptions, SegmentOptions, StreamOptions
-from recipe_guard.experiment.published import ModelName
+from recipe_guard.experiment.published import ModelName, folder_of, results_folder
 
 log = logging.getLogger(__name__)
 
@@ -178,8 +178,8 @@ def export(
     data = DataDir(data_dir) if data_dir else _usual_data(exp_dir, is_needed=bool(splits))
     with data.in_use() if data else nullcontext():
         test_sets = [(data, split) for split in choose_splits(data, splits)] if data else []
-        out = OutputFolder(out_dir or exp_dir / USUAL_FOLDER, set_aside=not out_dir)
-        Exporter(load_model(exp_dir, choice), exp_dir, options).run(out, test_sets)
+        out = OutputFolder(out_dir or results_folder(exp_dir) / USUAL_FOLDER, set_aside=not out_dir)
+        Exporter(load_model(exp_dir, choice), folder_of(exp_dir), options).run(out, test_sets)
 
 
 def _usual_data(exp_dir: Path, is_needed: bool) -> DataDir | None:

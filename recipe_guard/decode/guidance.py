@@ -21,6 +21,7 @@ from recipe_guard.decode.lm.language_model import LanguageModel
 from recipe_guard.decode.options import TRAINING_TEXT, GuidanceOptions
 from recipe_guard.decode.speller import Speller
 from recipe_guard.experiment.folder import Experiment
+from recipe_guard.experiment.published import folder_of, results_folder
 from recipe_guard.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -52,11 +53,13 @@ class Guidance:
         if not options.is_wanted:
             return cls()
         importlib.import_module("recipe_guard.decode.guided_search")  # once, and not in each worker
-        case = trained_normalization(exp_dir, tokenizer.alphabet) or suitable_normalization(tokenizer.alphabet)
+        case = trained_normalization(folder_of(exp_dir), tokenizer.alphabet)
+        case = case or suitable_normalization(tokenizer.alphabet)
         guidance, speller = cls(options), Speller(tokenizer, case)
         if options.hotwords:
             guidance.hotwords = Hotwords.load(options.hotwords, speller, options.context_score)
         if options.lm:
+            exp_dir = results_folder(exp_dir)
             source = _training_text(exp_dir, data) if options.lm == TRAINING_TEXT else Path(options.lm)
             guidance.lm = LanguageModel.load(source, options.lm_order, speller, exp_dir)
         return guidance

@@ -115,10 +115,11 @@ def leaks_of(data: DataDir, split: str, training_data: DataDir | None) -> list[s
 class SplitDecoder:
     """One split under one search. Under torchrun, each rank decodes a share and rank 0 scores them all."""
 
-    def __init__(self, workers: Workers, method: str, data: DataDir, split: str, exp_dir: Path) -> None:
+    def __init__(self, workers: Workers, method: str, data: DataDir, split: str, exp_dir: Path, name: str = "") -> None:
+        """`name` is that of the results' folder, if not the search's."""
         self._workers, self._decoder, self._method, self._split = workers, workers.decoder, method, split
         self._data, self._guidance = data, self._decoder.guidance_of(method)
-        self.name = method + self._guidance.suffix
+        self.name = name or method + self._guidance.suffix
         self._folder = exp_dir / "decode" / split / self.name
         self.coverage = coverage = Coverage.of_prepared(data, split)
         self._table = CutTable.read(data.prepared(data.cuts(split)))

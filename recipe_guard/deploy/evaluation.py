@@ -32,9 +32,11 @@ from recipe_guard.decode.guidance import Guidance
 from recipe_guard.decode.options import DecodeOptions
 from recipe_guard.decode.test_sets import SplitDecoder, Workers, leave_threads_to_workers
 from recipe_guard.decode.tuning import tune_weights
-from recipe_guard.deploy.leaks import find_leaks, find_training_data
+from recipe_guard.deploy.base_model import base_name, wind_back
+from recipe_guard.deploy.leaks import INHERITED, find_leaks, find_training_data
 from recipe_guard.deploy.loading import load_model
 from recipe_guard.deploy.stress import StressTest, stress_complaints, stress_lines
+from recipe_guard.experiment.published import folder_of, results_folder
 from recipe_guard.runtime.processes import Pool
 from recipe_guard.runtime.ranks import process_group, writing_to
 from recipe_guard.runtime.supervisor import is_a_rank
@@ -69,7 +71,7 @@ def evaluate(
         raise UsageError("evaluate does not run under torchrun. Start it once, with a --world-size for its workers.")
     if dev and not options.guiding.lm:
         raise UsageError("--dev is for tuning the weights of --lm. To score a set, name it with --test.")
-    exp_dir, decoding = folders.exp_dir, _Decoding(folders, options)
+    exp_dir, decoding = results_folder(folders.exp_dir), _Decoding(folders, options)
     tokenizer, prepared = decoding.decoder.tokenizer, decoding.training_data or DataDir(folders.data_dir)
     splits = prepared.splits() if prepared.splits_file.exists() else []
     sources, pool = {path.resolve(): path for path in test}, Pool(nj, options.stall_timeout)
@@ -121,9 +123,10 @@ def _dev_set_of(data: DataDir | None) -> Split | None:
 class _Decoding:
     def __init__(self, folders: Folders, options: DecodeOptions, text_data: DataDir | None = None) -> None:
         """`text_data` has the transcripts for `--lm train`. By default it is the training data."""
-        self._exp_dir, self._options, self._threads = folders.exp_dir, options, leave_threads_to_workers()
-        model = load_model(folders.exp_dir, options.model)
-        self.training_data = find_training_data(folders.exp_dir, model.tokenizer.model, folders.data_dir)
+        self._options, self._threads = options, leave_threads_to_workers()
+        self._exp_dir, self._model_dir = results_folder(folders.exp_dir), folder_of(folders.exp_dir)
+        model = load_model(self._model_dir, options.model)
+        self.training_data = find_training_data(self._model_dir, model.tokenizer.model, folders.data_dir)
         guidance = Guidance.load(options.guiding, model.tokenizer, folders.exp_dir, text_data or self.training_data)
         self.decoder = Decoder(model, options.search, guidance)
         self._methods = self.decoder.methods(options.methods)
@@ -137,12 +140,13 @@ class _Decoding:
             process_group("gloo", _LONGEST_WAIT_FOR_A_RANK),
             writing_to(exp_dir / "decode", exp_dir, "decode") as ranks,
         ):
-            log.info(f"Averaging {', '.join(path.name for path in self.decoder.model.checkpoints)}.")
+            names = ", ".join(path.name for path in self.decoder.model.checkpoints)
+            log.info(f"Averaging {names}." if exp_dir == self._model_dir else f"The results go to {exp_dir}/decode.")
             threads = max(1, self._threads // count)
             workers = Workers(self.decoder, ranks, count, threads, options.stall_timeout, options.max_restarts)
             if dev_set:
                 tune_weights(workers, self._methods, *dev_set)
-            leaks, is_checked = find_leaks(exp_dir, self.training_data, test_sets if ranks.rank == 0 else ())
+            leaks, is_checked = find_leaks(self._model_dir, self.training_data, test_sets if ranks.rank == 0 else ())
             stressed = {
                 split: StressTest(workers, self._methods, data, split).run() for data, split in test_sets if stress
             }
@@ -154,5 +158,19 @@ class _Decoding:
                     click.echo("\n".join([f"{split}, {of_split.name}: {headline(result)}", *stress_lines(result)]))
                     complaints += of_split.coverage.complaints((), result, options.allow_missing)
                     complaints += [] if options.allow_missing else stress_complaints(split, result)
+            self._score_base(workers, test_sets, leaks)
         if complaints:
             raise RecipeError(" ".join(dict.fromkeys(complaints)))
+
+    def _score_base(self, workers: Workers, test_sets: Sequence[Split], leaks: dict[str, list[str]]) -> None:
+        """This comes last, since the base takes the model's place in memory."""
+        base = wind_back(self.decoder.model, self._exp_dir)
+        if not all(workers.ranks.gather(bool(base))) or not base:
+            return
+        workers = replace(workers, decoder=Decoder(base, self._options.search))
+        method, name = workers.decoder.methods(())[0], base_name(self._exp_dir)
+        for data, split in test_sets:
+            of_split = SplitDecoder(workers, method, data, split, self._exp_dir, name="base")
+            of_split.coverage.leaks += [leak for leak in leaks.get(split, ()) if leak.startswith(INHERITED)]
+            if result := of_split.run({"base": {"from": name, "method": method}}):
+                click.echo(f"{split}, before fine-tuning ({method}): {headline(result)}")

@@ -9,8 +9,11 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.decode.test_sets import leaks_of
 from recipe_guard.deploy.export.record import ExportRecord
 from recipe_guard.experiment.folder import Experiment
+from recipe_guard.experiment.published import hub_id, model_type, name_of
 
 log = logging.getLogger(__name__)
+
+INHERITED = "for its base, "
 
 
 def find_leaks(
@@ -20,15 +23,18 @@ def find_leaks(
     bases, leaks = dict(_bases(exp_dir)), {}
     for data, split in test_sets:
         inherited = (leak for own in bases.values() for leak in leaks_of(data, split, own))
-        leaks[split] = leaks_of(data, split, training_data) + [f"for its base, {leak}" for leak in inherited]
+        leaks[split] = leaks_of(data, split, training_data) + [INHERITED + leak for leak in inherited]
     lineage = {exp_dir: training_data} | bases
     if unknown := [folder for folder, data in lineage.items() if not is_as_trained_on(data, folder)]:
-        log.warning(f"The data that trained {unknown[0]} is gone or has changed, so a leak may go unseen.")
+        fate = "is not known" if hub_id(unknown[0]) or model_type(unknown[0]) else "is gone or has changed"
+        log.warning(f"The data that trained {name_of(unknown[0])} {fate}, so a leak may go unseen.")
     return leaks, not unknown
 
 
 def find_training_data(exp_dir: Path, tokenizer: bytes, *others: Path) -> DataDir | None:
     """The first that has the model's tokenizer: the one in its record, the `others`, or the `data` beside it."""
+    if model_type(exp_dir):  # published. Data that was prepared to fine-tune it has its tokenizer too
+        return None
     exp_dir = exp_dir.resolve()
     named = [(exp_dir / path).resolve()] if (path := Experiment(exp_dir).provenance().data_dir) else []
     places = map(DataDir, (*named, *others, exp_dir.with_name("data")))

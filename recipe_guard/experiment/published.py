@@ -82,6 +82,17 @@ def locate(name: str | Path) -> Path:
         ) from None
 
 
+def folder_of(exp_dir: Path) -> Path:
+    """For `--exp-dir`, where a folder that does not exist is left to the command to explain."""
+    return locate(exp_dir) if is_hub_id(exp_dir) else exp_dir
+
+
+def results_folder(exp_dir: Path) -> Path:
+    """Where a command writes what it makes with a model: beside it, but never into Hugging Face's cache."""
+    name = str(exp_dir) if is_hub_id(exp_dir) else hub_id(exp_dir)
+    return Path(f"exp-{name.replace('/', '--')}") if name else exp_dir
+
+
 def hub_id(folder: Path) -> str | None:
     """Of a folder that `locate` gave for an id."""
     return "/".join(found.groups()) if (found := _IN_THE_CACHE.search(folder.as_posix())) else None

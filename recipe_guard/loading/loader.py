@@ -18,7 +18,7 @@ from recipe_guard.common.batch import Batch
 from recipe_guard.common.features import FRAME_SAMPLES, FRAME_SECONDS, NUM_MEL_BINS, SAMPLE_RATE, num_frames
 from recipe_guard.data.audio.fbank import fbank_of_audio
 from recipe_guard.data.audio.samples import Samples
-from recipe_guard.data.audio.waveform import mono_16k, open_cut
+from recipe_guard.data.audio.waveform import mono_16k, prepared_samples
 from recipe_guard.data.commands import check_manifest
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import Origin, files_behind
@@ -71,8 +71,8 @@ def load_samples(cut: Any) -> torch.Tensor:
         check_manifest(cut.recording, allow_pipes=False)
         return torch.from_numpy(as_rows(mono_16k(cut.load_audio(), cut.sampling_rate), frames))
     stored = cut.to_dict()
-    with doing(READING, [cut.id], next(iter(files_behind(stored)), None)), open_cut(stored) as waveform:
-        return torch.from_numpy(as_rows(waveform.read(0, waveform.samples), frames))
+    with doing(READING, [cut.id], next(iter(files_behind(stored)), None)):
+        return torch.from_numpy(as_rows(prepared_samples(stored), frames))
 
 
 def as_rows(samples: Samples, frames: int) -> Samples:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+import orjson
 import soundfile as sf
 import soxr
 
@@ -35,6 +36,7 @@ Audio: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray[Any,
 
 _FULL_SCALE = 32768
 _MOST_CHANNELS = 64
+_AUDIO_OF = "audio_of"
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class Waveform:
         """Of a second each."""
         for first in range(0, self.samples, SAMPLE_RATE):
             yield self.read(first, min(first + SAMPLE_RATE, self.samples))
+
+    def at_speed(self, speed: float) -> Samples:
+        samples = self.read(0, self.samples)
+        return samples if speed == 1 else soxr.resample(samples, SAMPLE_RATE * speed, SAMPLE_RATE)
 
     def between(self, start: float, end: float | None) -> "Waveform":
         first = round(start * SAMPLE_RATE)
@@ -122,6 +128,23 @@ def open_cut(cut: Json, stored: Any = None, allow_pipes: bool | None = None) -> 
             yield Waveform(round(cut["duration"] * SAMPLE_RATE), lambda a, b: _read(file, start + a, start + b))
         else:
             yield Waveform.of(mono_16k(*load_cut(cut, False, stored, allow_pipes)))
+
+
+def link_to_audio(imported: Json, speed: float) -> Json:
+    """Fields for a prepared cut that cannot keep its recording, such as a mixed one or one from a shard.
+
+    The imported cut goes as text, so that neither lhotse nor we take its parts for those of the prepared one.
+    """
+    has_audio = audio_sources(imported) or shar_origin(imported)
+    return {"custom": {_AUDIO_OF: orjson.dumps([imported, speed]).decode()}} if has_audio else {}
+
+
+def prepared_samples(cut: Json) -> Samples:
+    """The audio of a cut as stage 1 wrote it."""
+    link = (cut.get("custom") or {}).get(_AUDIO_OF)
+    imported, speed = orjson.loads(link) if link else (cut, 1)
+    with open_cut(imported) as waveform:
+        return waveform.at_speed(speed)
 
 
 def track_of(cut: Json) -> str | None:

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import soxr
 
 from recipe_guard.common.console import plural, some
 from recipe_guard.common.errors import UsageError
@@ -24,7 +23,6 @@ from recipe_guard.common.features import (
     FEATURE_SETTINGS,
     FRAME_SECONDS,
     PERTURBED_SPEEDS,
-    SAMPLE_RATE,
     num_frames,
     speed_suffix,
     unperturbed,
@@ -33,7 +31,7 @@ from recipe_guard.common.files import Json, atomic, digest, file_version, number
 from recipe_guard.common.journal import Journal
 from recipe_guard.data.audio.fbank import extractor, fbank, fbank_blocks
 from recipe_guard.data.audio.samples import Samples, is_silent, other_scale
-from recipe_guard.data.audio.waveform import open_cut, track_of
+from recipe_guard.data.audio.waveform import link_to_audio, open_cut, track_of
 from recipe_guard.data.cut_table import AUDIO_HASH
 from recipe_guard.data.foreign_cuts import (
     Origin,
@@ -249,7 +247,7 @@ def _feature_blocks(cut: Json, speed: float, stored: Any, allow_pipes: bool | No
         if speed == 1:
             yield from fbank_blocks(waveform.read, waveform.samples)
         else:
-            yield fbank(soxr.resample(waveform.read(0, waveform.samples), SAMPLE_RATE * speed, SAMPLE_RATE))
+            yield fbank(waveform.at_speed(speed))
 
 
 def _faults(split: str, computed: Iterable[Computed]) -> dict[str, Verdict]:
@@ -335,7 +333,7 @@ def _with_features(job: FbankJob, cut: Json, result: Json) -> Json:
     }
     custom = (supervision.get("custom") or {}) | {AUDIO_HASH: result["sound"]}
     supervisions = [supervision | span | {"start": 0.0, "recording_id": name, "custom": custom}]
-    audio = {"recording": cut["recording"]} if keeps_audio else {}
+    audio = {"recording": cut["recording"]} if keeps_audio else link_to_audio(cut, job.speed)
     return span | {"supervisions": supervisions, "features": features} | audio | {"type": "MonoCut"}
 
 
