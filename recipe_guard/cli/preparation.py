@@ -162,14 +162,15 @@ def limits(
 @click.command()
 @flag("shard_size", automatic(COUNT, "N", "Cuts in a shard: 1,000, or fewer in a small corpus."))
 @takes(Jobs)
+@takes(Finetuning)
 @_data_dir
 @_max_rejected
-def shar(jobs: Jobs, data_dir: Path, shard_size: int | None, max_rejected: float) -> None:
+def shar(jobs: Jobs, finetuning: Finetuning, data_dir: Path, shard_size: int | None, max_rejected: float) -> None:
     """Stage 4: shuffle train into lhotse Shar shards."""
     from recipe_guard.data.stages.shar_stage import run_shar
 
     with locked(data_dir):
-        run_shar(DataDir(data_dir), shard_size, jobs.workers(data_dir), max_rejected)
+        run_shar(DataDir(data_dir), shard_size, jobs.workers(data_dir), max_rejected, finetuning.is_wav2vec2)
         record_options(DataDir(data_dir))
 
 

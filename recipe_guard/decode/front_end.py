@@ -26,6 +26,7 @@ class FrontEnd:
     """It gives a row of features for each 10 ms: here fbank."""
 
     width, padding = NUM_MEL_BINS, SILENCE
+    needs_audio = False  # stored features do
 
     def of_cut(self, cut: Any) -> Tensor:
         """Of a prepared lhotse cut."""
@@ -48,6 +49,7 @@ class WaveformFrontEnd(FrontEnd):
     """A row is the samples of its 10 ms."""
 
     width, padding = FRAME_SAMPLES, 0.0
+    needs_audio = True
 
     def of_cut(self, cut: Any) -> Tensor:
         return load_samples(cut)

@@ -7,6 +7,7 @@ import math
 import re
 import shlex
 import sys
+import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -169,6 +170,7 @@ def import_transformers(what: str) -> Any:
     transformers = _imported("transformers", what)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask")  # in its WavLM
     return transformers
 
 

@@ -142,6 +142,11 @@ class SharFeed:
         self._index, self._folder, self._corpora = Index.load(data), data.shar, data.corpora()
         self._loading, self._buffer_size = loading, buffer_size
         self.seconds, self.readers = self._index.seconds, loading.ranks.world_size * max(loading.workers, 1)
+        if loading.front_end.needs_audio and any(each.field == "features" for each in self._index.shards):
+            raise UsageError(
+                f"The shards of {data.root} hold features, and this model needs audio. Prepare them with the same "
+                "--finetune-from."
+            )
         self._loader: SharLoader | None = None
         self._augmentation: Augmentation | None = None
 

@@ -1,6 +1,7 @@
 """Stage 4: write the training cuts, shuffled, into Shar shards. Those that are in the user's shards stay there."""
 
 import errno
+import io
 import logging
 import random
 import re
@@ -11,20 +12,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
+import numpy as np
 import orjson
+import soundfile as sf
 
 from recipe_guard.common.budget import Amount, over_budget
 from recipe_guard.common.console import plural, some
 from recipe_guard.common.corpora import corpus_of, id_prefix, label_of
 from recipe_guard.common.errors import RecipeError, first_line
 from recipe_guard.common.faults import Fault
+from recipe_guard.common.features import SAMPLE_RATE
 from recipe_guard.common.files import Json, changing, digest, file_digest
 from recipe_guard.common.journal import Journal
+from recipe_guard.data.audio.waveform import prepared_samples
 from recipe_guard.data.commands import check_manifest
 from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.foreign_cuts import Origin
+from recipe_guard.data.foreign_cuts import Origin, build_cut, require_finite
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.shar import Index, IndexedShard, manifest_versions
 from recipe_guard.data.stages.stage import claim
@@ -34,7 +40,7 @@ from recipe_guard.runtime.processes import Workers, run_jobs
 log = logging.getLogger(__name__)
 
 _USUAL_SHARD_SIZE = 1000  # cuts: some 100 MB of features
-_OUR_FILE = re.compile(r"cuts\.\d+\.jsonl\.gz|features\.\d+\.tar")  # a user may add fields beside them
+_OUR_FILE = re.compile(r"cuts\.\d+\.jsonl\.gz|(features|recording)\.\d+\.tar")  # a user may add fields beside them
 _FEWEST_SHARDS = 16  # so that shuffling them means something
 
 
@@ -43,24 +49,26 @@ class _ShardJob:
     lines: list[bytes]
     number: int
     folder: Path
+    field: str  # "features", or "recording" for a model of waveforms
 
     def files(self, folder: Path) -> tuple[Path, Path]:
-        return folder / f"cuts.{self.number:06d}.jsonl.gz", folder / f"features.{self.number:06d}.tar"
+        return folder / f"cuts.{self.number:06d}.jsonl.gz", folder / f"{self.field}.{self.number:06d}.tar"
 
 
-def run_shar(data: DataDir, shard_size: int | None, workers: Workers, max_rejected: float) -> None:
+def run_shar(data: DataDir, shard_size: int | None, workers: Workers, max_rejected: float, of_audio: bool) -> None:
     table, versions = CutTable.read(*data.train_manifests()), manifest_versions(data)
+    field = "recording" if of_audio else "features"
     claim(data, [data.shar_shards, data.shar_index])
     corpora, staying = table.by_corpus(data.corpora()), list[tuple[str, Origin]]()
     shards, sizes = [], []
     for corpus, part in corpora.items():  # a shard holds one corpus, so that each can be read at its own pace
         origins = [Origin.of(part.cut(row)) for row in range(len(part))]
-        staying += [(corpus, origin) for origin in origins if origin]
+        staying += [(corpus, _with_audio(origin) if of_audio else origin) for origin in origins if origin]
         lines = [line for line, origin in zip(part.lines, origins, strict=True) if not origin]
         random.Random(0).shuffle(lines)
         sizes.append(size := shard_size or min(len(lines) // _FEWEST_SHARDS + 1, _USUAL_SHARD_SIZE))
         shards += [lines[start : start + size] for start in range(0, len(lines), size)]
-    own, unwritten = _write_shards(data, shards, digest(versions, *sizes), workers)
+    own, unwritten = _write_shards(data, shards, digest(versions, *sizes), workers, field)
     theirs = list(_entries_in_place(staying))
     if own:
         count = len(table) - len(staying) - len(unwritten)
@@ -88,12 +96,12 @@ def _account_for(unwritten: Sequence[Fault], corpora: Mapping[str, CutTable], ma
 
 
 def _write_shards(
-    data: DataDir, shards: Sequence[list[bytes]], version: str, workers: Workers
+    data: DataDir, shards: Sequence[list[bytes]], version: str, workers: Workers, field: str
 ) -> tuple[list[IndexedShard], list[Fault]]:
     """The folder gets its name when it is complete. Shards that an earlier run finished are kept, if still whole."""
     journal, final = Journal(data.state / "shar.journal"), data.shar_shards
     scratch = (data.shar / ".partial-train").resolve()
-    jobs = [_ShardJob(lines, number, scratch) for number, lines in enumerate(shards)]
+    jobs = [_ShardJob(lines, number, scratch, field) for number, lines in enumerate(shards)]
     results = {job.number: journal.results.get(f"{version}-{job.number}") for job in jobs}
 
     folder = final if final.exists() else scratch
@@ -122,7 +130,7 @@ def _write_shards(
     entries, unwritten = [], []
     for job in jobs:
         result, (cuts, tar) = results[job.number] or {}, job.files(Path(final.name))
-        entries.append(IndexedShard(str(cuts), "features", str(tar), result["version"], len(job.lines), []))
+        entries.append(IndexedShard(str(cuts), field, str(tar), result["version"], len(job.lines), []))
         unwritten += [Fault(**fault) for fault in result["unwritten"]]
     return entries, unwritten
 
@@ -141,28 +149,49 @@ def _state(job: _ShardJob, folder: Path) -> Json:
 
 def _write_shard(job: _ShardJob) -> Json:
     from lhotse import CutSet
-    from lhotse.cut.set import deserialize_cut
     from lhotse.shar import SharWriter
 
     unwritten = []
-    with SharWriter(job.folder, {"features": "lilcom"}, shard_size=None, shard_suffix=f".{job.number:06d}") as writer:
+    fields = {job.field: "lilcom" if job.field == "features" else "flac"}
+    with SharWriter(job.folder, fields, shard_size=None, shard_suffix=f".{job.number:06d}") as writer:
         for cut in map(orjson.loads, job.lines):
             name, seconds = cut["id"], cut["duration"]
-            cut.pop("recording", None)  # it would no longer line up: Shar moves each cut to 0 s
             try:
-                check_manifest(cut, allow_pipes=False)
                 with doing(READING, [name], cut["features"]["storage_path"]):
-                    writer.write(deserialize_cut(cut | {"id": _fit_for_tar(name)}))
+                    writer.write(_with_only(job.field, cut | {"id": _fit_for_tar(name)}))
             except Exception as error:  # each of lhotse's storage backends has errors of its own
                 if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise
-                detail = f"has features that cannot be stored ({first_line(error)}). Run stage 1 again."
+                detail = f"cannot be stored with its {job.field} ({first_line(error)}). Run stage 1 again."
                 unwritten.append(vars(Fault(name, "unreadable", detail, seconds)))
     if len(unwritten) == len(job.lines):  # lhotse then makes no files, which would leave a gap
         cuts, tar = job.files(job.folder)
         CutSet([]).to_file(cuts)
         tarfile.open(tar, "w").close()
     return _state(job, job.folder) | {"unwritten": unwritten}
+
+
+def _with_only(field: str, cut: Json) -> Any:
+    """lhotse's cut. A whole recording would no longer line up, since Shar moves each cut to 0 s."""
+    from lhotse import Recording
+
+    bare = {key: value for key, value in cut.items() if key not in ("recording", "custom")}
+    if field == "features":
+        check_manifest(bare, allow_pipes=False)
+        return build_cut(bare)
+    wav, samples = io.BytesIO(), prepared_samples(cut)
+    require_finite(samples)
+    lacking = max(round(cut["duration"] * SAMPLE_RATE) - len(samples), 0)  # a copy's duration is rounded
+    sf.write(wav, np.pad(samples, (0, lacking)), SAMPLE_RATE, "FLOAT", format="WAV")
+    built = build_cut(bare | {"start": 0.0, "channel": 0})
+    built.features, built.recording = None, Recording.from_bytes(wav.getvalue(), built.supervisions[0].recording_id)
+    return built
+
+
+def _with_audio(origin: Origin) -> Origin:
+    if not (audio := origin.of_audio()):
+        raise RecipeError(f"{origin.tar} has no recordings beside it, and the model of --finetune-from needs audio.")
+    return audio
 
 
 def _fit_for_tar(name: str) -> str:
