@@ -39,7 +39,7 @@ _ALIGNED_PERCENT = 50.0  # of errors on dev
 _MOST_UNMASKED_STEPS = 1500  # a hard corpus may never get there
 _FEWEST_FINETUNING_STEPS_WITH_MASKING = 2000  # a shorter run ends before the model has recovered from the masks
 
-_LAYERS_THAT_A_CPU_TRAINS, _HOURS_THAT_A_CPU_HEARS = 6, 0.6  # of a wav2vec2. A longer corpus is heard once
+_LAYERS_THAT_A_CPU_TRAINS = 6  # of a wav2vec2
 _FEWEST_STEPS_FOR_WAV2VEC2_TO_MASK = 1000
 
 
@@ -129,18 +129,21 @@ class Wav2Vec2Plan(TrainingPlan):
         if self.num_epochs:
             return self.num_epochs
         if self.device_type == "cpu":
-            return min(max(int(_HOURS_THAT_A_CPU_HEARS / self.hours), 1), 20)
+            hours_to_hear = 0.75 if self.keeps_head else 1.0  # a longer corpus is heard once
+            return min(max(int(hours_to_hear / self.hours), 1), 20)
         return round(min(max((15 if self.keeps_head else 30) / self.hours**0.3, 3), 50))
 
     @property
     def batch_seconds(self) -> float:
-        steps, most = (300, 16.0) if self.device_type == "cpu" else (1500, 200.0)
+        """Small enough to leave so many `steps`, since a new head in particular needs many."""
+        on_a_cpu = 300 if self.keeps_head else 600
+        steps, most = (on_a_cpu, 16.0) if self.device_type == "cpu" else (1500, 200.0)
         return min(max(self.seconds * self.epochs / (steps * self.world_size), _SMALLEST_BATCH_SECONDS), most)
 
     def schedule(self, steps_per_epoch: int) -> "Schedule":
         steps = steps_per_epoch * self.epochs
         return Schedule(
-            base_lr=1e-4 if self.keeps_head else 3e-4,
+            base_lr=1e-4 if self.keeps_head else 2e-4,
             warm_step=math.ceil(steps / 10),
             unmasked_steps=0 if steps >= _FEWEST_STEPS_FOR_WAV2VEC2_TO_MASK else _FEWEST_STEPS_FOR_WAV2VEC2_TO_MASK,
             last_epoch=self.epochs,

@@ -12,31 +12,18 @@ from speech import spoken
 
 from recipe_guard import Recognizer
 from recipe_guard.data.audio.fbank import fbank
+from recipe_guard.decode.front_end import WaveformFrontEnd
 from recipe_guard.decode.trained_conformer import TrainedConformer
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy import loading
 from recipe_guard.suspects.listing import read_ranking
 
 
-class Samples:
-    padding = 0.0
-
-    def of_cut(self, cut):
-        samples = cut.load_audio()[0]
-        return torch.from_numpy(next(self.of_audio(lambda first, last: samples[first:last], len(samples))))
-
-    def of_audio(self, read, num_samples):
-        yield read(0, num_samples // 160 * 160).reshape(-1, 160)
-
-    def loudness(self, features):
-        return np.log(features.var(1) + 1e-10)
-
-
 @dataclass
 class WaveformModel(TrainedModel):
     """As wav2vec2, it takes samples, gives 50 frames a second, and has only a CTC head."""
 
-    front_end, subsampling = Samples(), 2
+    front_end, subsampling = WaveformFrontEnd(), 2
 
     @classmethod
     def is_in(cls, folder):

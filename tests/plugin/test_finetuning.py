@@ -8,6 +8,7 @@ from scripts import TOY, checkpoint
 from test_both_trainers import icefall_train
 
 from recipe_guard.common.errors import RecipeError
+from recipe_guard.common.files import read_json
 from recipe_guard.common.history import read_history
 from recipe_guard.experiment.finetuning import load_initial_weights
 
@@ -39,6 +40,9 @@ def test_run_takes_the_tokenizer_and_weights_and_reports_before_and_after(source
     page = (tmp_path / "exp/report.html").read_text()
     assert "Before fine-tuning" in page
     assert "run.sh --train" in page
+    (of_base,) = map(read_json, tmp_path.glob("exp/decode/*/base/score.json"))
+    assert of_base["base"]["method"] == "greedy_search"
+    assert of_base["wer"] == pytest.approx(history.dev[0].percent["transducer"], abs=0.01)  # its test set is dev
 
 
 @pytest.mark.slow
@@ -74,6 +78,8 @@ def test_an_icefall_model_keeps_its_shape_and_no_other_run_passes_for_fine_tuned
     train("tuned", *from_base, "--", "--lr", 0)
     base, tuned = (checkpoint(tmp_path / name / "epoch-1.pt")["model"] for name in ("base", "tuned"))
     assert torch.equal(tuned["context.weight"], base["context.weight"])
+    decoding = "decode", "--data-dir", prepared, "--exp-dir", tmp_path / "tuned"
+    assert "test, before fine-tuning" in run(*decoding).out
     assert "did not start from" in train("base", "--finetune-from", tmp_path / "tuned", code=2).err
     assert "Leave out --icefall-recipe" in train("mixed", "--finetune-from", BASE, code=2).err
     own = "train", "--data-dir", prepared, "--exp-dir", tmp_path / "mixed"

@@ -129,7 +129,7 @@ def test_a_moved_experiment_decodes_without_its_base_and_scores_it_all_the_same(
     assert score(exp, "ctc-decoding-lm-hotwords")["decoded"] == 4
 
     run("evaluate", "--exp-dir", base, "--test", published / "test", "--nj", 1)
-    direct, tuned_words = (folder / "decode/test/ctc-greedy-search/hyp.txt" for folder in (base, exp))
+    direct, tuned_words = (next(folder.glob("decode/*/ctc-greedy-search/hyp.txt")) for folder in (base, exp))
     assert (exp / "decode/test/base/hyp.txt").read_text() == direct.read_text() != tuned_words.read_text()
 
     (exp / "start.pt").unlink()

@@ -162,7 +162,8 @@ def _write_shard(job: _ShardJob) -> Json:
             except Exception as error:  # each of lhotse's storage backends has errors of its own
                 if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                     raise
-                detail = f"cannot be stored with its {job.field} ({first_line(error)}). Run stage 1 again."
+                what = "features" if job.field == "features" else "audio"
+                detail = f"has {what} that cannot be stored ({first_line(error)}). Run stage 1 again."
                 unwritten.append(vars(Fault(name, "unreadable", detail, seconds)))
     if len(unwritten) == len(job.lines):  # lhotse then makes no files, which would leave a gap
         cuts, tar = job.files(job.folder)
