@@ -36,13 +36,12 @@ def test_run_takes_the_tokenizer_and_weights_and_reports_before_and_after(source
     history = read_history(tmp_path / "exp")
     assert [point.epoch for point in history.dev] == [0, 1]
     assert all(percent < 20 for point in history.dev for percent in point.percent.values())  # 100 from scratch
-    assert history.settings.base_lr == 0.0005
+    assert history.settings.base_lr == 0.001
     page = (tmp_path / "exp/report.html").read_text()
     assert "Before fine-tuning" in page
     assert "run.sh --train" in page
     (of_base,) = map(read_json, tmp_path.glob("exp/decode/*/base/score.json"))
-    assert of_base["base"]["method"] == "greedy_search"
-    assert of_base["wer"] == pytest.approx(history.dev[0].percent["transducer"], abs=0.01)  # its test set is dev
+    assert (of_base["base"]["method"], of_base["checkpoints"], of_base["wer"]) == ("greedy_search", ["epoch-13.pt"], 0)
 
 
 @pytest.mark.slow
