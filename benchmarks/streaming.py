@@ -25,7 +25,9 @@ class _Ours:
     def __init__(self, folder: Path, method: str) -> None:
         import recipe_guard
 
-        self._stream = recipe_guard.Recognizer(folder, decoding_method=method, device="cpu").stream()
+        recognizer = recipe_guard.Recognizer(folder, decoding_method=method, device="cpu")
+        recognizer.stream().accept(np.zeros(RATE))  # loading is not timed, and ours ends with the first chunk
+        self._stream = recognizer.stream()
         self._pieces, self._ended_words, self.appeared = 0, 0, list[float]()  # when there first were so many words
 
     def accept(self, piece: np.ndarray) -> None:

@@ -207,7 +207,9 @@ def as_floats(audio: Any, sample_rate: float) -> Samples:
         raise _bad_samples(f"has samples of {audio.dtype}. Pass floats between -1 and 1, int16 or int32.")
     if not audio.size:
         return np.zeros(0, np.float32)
-    samples = audio.astype(np.float32) / (1 if audio.dtype.kind == "f" else np.iinfo(audio.dtype).max + 1.0)
+    samples = audio.astype(np.float32, copy=False)
+    if audio.dtype.kind != "f":
+        return np.asarray(samples / (np.iinfo(audio.dtype).max + 1.0))
     if not (peak := np.abs(samples).max()) <= LOUDEST_FLOAT:
         remedy = f"Divide them by {_FULL_SCALE}, or pass them as int16" if np.isfinite(peak) else "They must be finite"
         raise _bad_samples(f"has samples that reach {peak:g}, and audio lies between -1 and 1. {remedy}.")
