@@ -12,6 +12,7 @@ import torch
 from builders import speak
 from commands import run
 
+from recipe_guard import Recognizer
 from recipe_guard.common.errors import UsageError
 from recipe_guard.common.files import read_json, write_json
 from recipe_guard.data.audio.fbank import fbank
@@ -106,6 +107,11 @@ def test_a_causal_model_streams(prepared, tmp_path):
     assert_stands_in_for(exp, tmp_path, 8, 16)
 
     model, samples = load_model(exp), np.float32(speak("GO LEFT YES STOP RIGHT"))
+    for recognizer in map(Recognizer, (exp, exp / "export")):
+        stream = recognizer.stream()
+        for piece in np.array_split(samples, 7):
+            stream.accept(piece)
+        assert stream.finish().text == recognizer.transcribe(samples).text != ""
     for sizes, message in (((6, 64), "a multiple of 4"), ((4, 4), "at least 8")):
         with pytest.raises(UsageError, match=message):
             model.streaming(*sizes)

@@ -148,12 +148,14 @@ def write_graph(graph: Graph, weights: nn.Module, path: Path) -> None:
 
 def fastest_for_streams(model: TrainedModel, streaming: StreamingEncoder) -> StreamingEncoder:
     """On a chunk, torch spends most of a small model's time starting operations. onnxruntime takes a third as long."""
+    if isinstance(streaming, ExportedStream):
+        return streaming.for_one_stream()
     is_small = sum(parameter.numel() for parameter in model.module.parameters()) <= _MOST_PARAMETERS_TO_TRACE
-    if isinstance(streaming, ExportedStream) or model.device.type != "cpu" or not is_small:
+    if model.device.type != "cpu" or not is_small:
         return streaming
     with _TRACER, tempfile.TemporaryDirectory() as folder:
         write_graph(_chunk_encoder(streaming, ""), model.module, path := Path(folder, "encoder.onnx"))
-        return ExportedStream(onnx.load(path), streaming.sizes)
+        return ExportedStream(onnx.load(path), streaming.sizes, batch_size=1)
 
 
 def quantize(source: Path, target: Path) -> None:

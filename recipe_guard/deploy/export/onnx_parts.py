@@ -14,7 +14,9 @@ from recipe_guard.models.transducer import TransducerHead
 
 
 class Session:
-    def __init__(self, graph: onnx.ModelProto | Path) -> None:
+    def __init__(self, graph: onnx.ModelProto | Path, batch_size: int | None = None) -> None:
+        """With a fixed `batch_size`, onnxruntime works out a graph's shapes once, and not in every call."""
+        self._batch_size = batch_size
         self._source = graph if isinstance(graph, Path) else graph.SerializeToString()
 
     @cached_property
@@ -26,6 +28,8 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch has work between the calls
+        if self._batch_size:
+            options.add_free_dimension_override_by_name("N", self._batch_size)
         return onnxruntime.InferenceSession(self._source, options, ["CPUExecutionProvider"])
 
     @cached_property
@@ -41,11 +45,15 @@ class Session:
 class ExportedStream(Session):
     """Its states stay arrays from one chunk to the next. There are six for each layer of a Zipformer."""
 
-    def __init__(self, graph: onnx.ModelProto, sizes: dict[str, int]) -> None:
-        super().__init__(graph)
+    def __init__(self, graph: onnx.ModelProto, sizes: dict[str, int], batch_size: int | None = None) -> None:
+        super().__init__(graph, batch_size)
         self.sizes, self.metadata = sizes, _metadata(graph)
         self.input_frames, self.stride_frames = int(self.metadata["T"]), int(self.metadata["decode_chunk_len"])
         self._states = {each.name: _shape_and_type(each.type.tensor_type) for each in graph.graph.input[1:]}
+
+    def for_one_stream(self) -> "ExportedStream":
+        assert isinstance(self._source, bytes)
+        return ExportedStream(onnx.load_from_string(self._source), self.sizes, batch_size=1)
 
     def first_states(self, batch_size: int) -> Iterator[tuple[str, Any, int]]:
         for name, (shape, dtype) in self._states.items():
