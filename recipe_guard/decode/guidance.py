@@ -26,6 +26,8 @@ from recipe_guard.models.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+EXPORTED_TUNINGS = "lm_weights.json"  # in an export: those of its experiment, by graph and by search
+
 
 class Weights(NamedTuple):
     ngram_lm_scale: float
@@ -44,6 +46,7 @@ class Guidance:
     lm: LanguageModel | None = None
     hotwords: Hotwords | None = None
     tunings: dict[str, Json] = field(default_factory=dict)  # by search: the weights, and the set that chose them
+    exported_tunings: dict[str, Json] = field(default_factory=dict)  # those that came with an export
 
     @classmethod
     def load(
@@ -59,9 +62,10 @@ class Guidance:
         if options.hotwords:
             guidance.hotwords = Hotwords.load(options.hotwords, speller, options.context_score)
         if options.lm:
-            exp_dir = results_folder(exp_dir)
+            exported, exp_dir = Experiment(folder_of(exp_dir)).read(EXPORTED_TUNINGS), results_folder(exp_dir)
             source = _training_text(exp_dir, data) if options.lm == TRAINING_TEXT else Path(options.lm)
             guidance.lm = LanguageModel.load(source, options.lm_order, speller, exp_dir)
+            guidance.exported_tunings = exported.get(guidance.lm.folder.name, {})
         return guidance
 
     @property
@@ -107,10 +111,13 @@ class Guidance:
         given = {name: value for name in Weights._fields if (value := getattr(self.options, name)) is not None}
         if len(given) == len(Weights._fields):
             return given
-        tuning = USUAL_WEIGHTS._asdict() | self.lm.last_tuning(method) | given
+        own = self.lm.last_tuning(method)
+        tuning = USUAL_WEIGHTS._asdict() | (own or self.exported_tunings.get(method, {})) | given
         weights = Weights(*(tuning[name] for name in Weights._fields))
         if "tuned_on" in tuning:
-            log.info(f"{method}: {weights}, after the tuning in {self.lm.tuning_file(method)}.")
+            log.info(
+                f"{method}: {weights}, after the tuning in {self.lm.tuning_file(method) if own else EXPORTED_TUNINGS}."
+            )
         else:
             log.warning(
                 f"The language model has not been tuned for {method}, and gets {weights}. To tune it, give the "

@@ -141,7 +141,9 @@ class _Decoding:
             writing_to(exp_dir / "decode", exp_dir, "decode") as ranks,
         ):
             names = ", ".join(path.name for path in self.decoder.model.checkpoints)
-            log.info(f"Averaging {names}." if exp_dir == self._model_dir else f"The results go to {exp_dir}/decode.")
+            log.info(
+                f"Decoding with {names}." if exp_dir == self._model_dir else f"The results go to {exp_dir}/decode."
+            )
             threads = max(1, self._threads // count)
             workers = Workers(self.decoder, ranks, count, threads, options.stall_timeout, options.max_restarts)
             if dev_set:

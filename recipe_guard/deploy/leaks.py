@@ -9,7 +9,7 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.decode.test_sets import leaks_of
 from recipe_guard.deploy.export.record import ExportRecord
 from recipe_guard.experiment.folder import Experiment
-from recipe_guard.experiment.published import hub_id, model_type, name_of
+from recipe_guard.experiment.published import model_type, name_of
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def find_leaks(
         leaks[split] = leaks_of(data, split, training_data) + [INHERITED + leak for leak in inherited]
     lineage = {exp_dir: training_data} | bases
     if unknown := [folder for folder, data in lineage.items() if not is_as_trained_on(data, folder)]:
-        fate = "is not known" if hub_id(unknown[0]) or model_type(unknown[0]) else "is gone or has changed"
+        fate = "is gone or has changed" if Experiment(unknown[0]).epochs() else "is not all known"
         log.warning(f"The data that trained {name_of(unknown[0])} {fate}, so a leak may go unseen.")
     return leaks, not unknown
 

@@ -29,8 +29,6 @@ from recipe_guard.decode.speller import Speller, Spelling
 
 log = logging.getLogger(__name__)
 
-EXPORTED_TUNINGS = "lm_weights.json"  # in an export: those of its experiment, by graph and by search
-
 _PASSAGE_WORDS = 6  # so many in a row seldom recur by chance
 _MOST_PARTS_OF_A_WORD = 16
 # Of a set's words. A large ARPA file has all the n-grams of many a sentence that it never saw.
@@ -99,8 +97,6 @@ class LanguageModel:
         """Empty if there was none, or its record is damaged."""
         with suppress(OSError, RecipeError):
             return read_json(self.tuning_file(method))
-        with suppress(OSError, RecipeError, KeyError):
-            return dict(read_json(self.folder.parents[1] / EXPORTED_TUNINGS)[self.folder.name][method])
         return {}
 
     def examine(self, references: Collection[str]) -> tuple[Json, list[str]]:

@@ -18,7 +18,7 @@ from recipe_guard.common.files import Json, file_digest, locked, read_json, writ
 from recipe_guard.common.outputs import OutputFolder
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.text.vocabulary import NORMALIZATION_FILE
-from recipe_guard.decode.lm.language_model import EXPORTED_TUNINGS
+from recipe_guard.decode.guidance import EXPORTED_TUNINGS
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.export import sherpa
 from recipe_guard.deploy.export.card import CARD_FILE, ModelCard, Score
@@ -49,9 +49,8 @@ class Exporter:
         precisions = ("float32", "int8") if options.int8 else ("float32",)
         self._variants = [Variant(head, precision) for head in model.heads for precision in precisions]
         tail_seconds = streaming.input_frames * FRAME_SECONDS + _TAIL_SECONDS if streaming else None
-        self._usage = Usage(
-            tail_seconds, model.tokenizer.has_byte_tokens, options.num_threads, kind == sherpa.WAVEFORM_TYPE
-        )
+        takes_waveforms = kind == sherpa.WAVEFORM_TYPE
+        self._usage = Usage(tail_seconds, model.tokenizer.has_byte_tokens, options.num_threads, takes_waveforms)
 
     def run(self, out: OutputFolder, test_sets: Sequence[Split]) -> None:
         graphs = [name for variant in self._variants for name in variant.files.values()]

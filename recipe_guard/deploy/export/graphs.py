@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -153,7 +152,7 @@ def fastest_for_streams(model: TrainedModel, streaming: StreamingEncoder) -> Str
     is_small = sum(parameter.numel() for parameter in model.module.parameters()) <= _MOST_PARAMETERS_TO_TRACE
     if model.device.type != "cpu" or not is_small:
         return streaming
-    with _TRACER, tempfile.TemporaryDirectory() as folder:
+    with _TRACER, TemporaryDirectory() as folder:
         write_graph(_chunk_encoder(streaming, ""), model.module, path := Path(folder, "encoder.onnx"))
         return ExportedStream(onnx.load(path), streaming.sizes, batch_size=1)
 
