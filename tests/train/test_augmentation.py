@@ -111,7 +111,8 @@ def test_recorded_noises_and_rooms_are_heard_in_any_format(tmp_path, caplog):
     assert hall in {one.room for one in drawn}
 
     shutil.rmtree(tmp_path / "musan/speech")  # in the middle of a run
-    lost = Conditions(backgrounds=[Background(talk, 0, FLAT, 0)], is_rounded=False)
+    shutil.rmtree(tmp_path / "rooms")
+    lost = Conditions(room=hall, backgrounds=[Background(talk, 0, FLAT, 0)], is_rounded=False)
     np.testing.assert_allclose(lost.on_fbank(FEATURES, len(FEATURES)), FEATURES, atol=1e-4)
     assert "talk.wav is damaged or gone" in caplog.text
     with pytest.raises(RecipeError, match="holds no noise"):
@@ -123,7 +124,7 @@ def test_a_run_is_augmented_as_it_began(prepared, tmp_path):
     wav(tmp_path / "noises/hiss.wav", HISS)
 
     def train(name, epochs, *flags, **expected):
-        usual = "--model", "ctc", "--max-duration", 60, "--warm-step", 0, "--tensorboard", "false"
+        usual = "--model", "ctc", "--max-duration", 30, "--warm-step", 0, "--tensorboard", "false"
         places = "--data-dir", prepared, "--exp-dir", tmp_path / name
         return run("train", *places, *usual, "--num-epochs", epochs, *flags, **expected).err
 

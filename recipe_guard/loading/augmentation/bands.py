@@ -58,7 +58,8 @@ def looped(clip: Samples, length: int, place: float) -> Samples:
 
 def echoes(response: Samples) -> Samples:
     """(frames, bands): the share of a frame's power that a room gives back so many frames later."""
-    frames = np.pad(response, (0, -len(response) % FRAME_SAMPLES)).reshape(-1, FRAME_SAMPLES)
+    padding = -len(response) % FRAME_SAMPLES + FRAME_SAMPLES  # so that even the driest room has a second frame
+    frames = np.pad(response, (0, padding)).reshape(-1, FRAME_SAMPLES)
     spectra = np.abs(fft.rfft(frames, _FFT_SAMPLES)[:, :-1]) ** 2
     return np.asarray(spectra @ _FILTERS.T / _FILTERS.sum(1))
 
