@@ -104,9 +104,9 @@ def _quiet(_: Generator) -> Conditions:
     return Conditions(channel=_FLAT - 30)
 
 
-def _in_noise(rng: Generator, snr: float = 10, is_wordless: bool = False) -> Conditions:
+def _in_noise(rng: Generator, snr: float = 10, is_replaced: bool = False) -> Conditions:
     background = Background(NOISES[rng.integers(len(NOISES))], rng.random(), _FLAT, snr)
-    return Conditions(backgrounds=[background], is_wordless=is_wordless)
+    return Conditions(backgrounds=[background], is_replaced=is_replaced)
 
 
 def _in_a_room(rng: Generator) -> Conditions:
@@ -145,7 +145,7 @@ class StressTest:
         # Each clip is as long and as loud as an utterance.
         some_rows, noise_alone = (
             rows[:: len(rows) // _MOST_NOISE_CLIPS + 1],
-            partial(_in_noise, snr=0, is_wordless=True),
+            partial(_in_noise, snr=0, is_replaced=True),
         )
         for method, texts in self._decode(some_rows, "noise alone", noise_alone).items():
             counts = [len(text.split()) for text in texts.values()]

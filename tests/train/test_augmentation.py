@@ -40,9 +40,10 @@ def decibels(samples):
         Conditions(speed=1.1, place=0.5),
         Conditions(room=ROOMS[3]),
         Conditions(backgrounds=[Background(NOISES[3], 0, FLAT, 5)]),
-        Conditions(backgrounds=[Background(NOISES[0], 0, FLAT, 5)], is_wordless=True),
+        Conditions(backgrounds=[Background(NOISES[0], 0, FLAT, 5)], is_replaced=True),
+        Conditions(speed=1.5, is_reversed=True),
     ],
-    ids=["quiet", "fast", "room", "noise", "wordless"],
+    ids=["quiet", "fast", "room", "noise", "replaced", "garbled"],
 )
 def test_fbank_changes_as_it_would_with_the_audio(conditions):
     truth = fbank(conditions.on_waveform(SPEECH, len(SPEECH)))
@@ -70,7 +71,7 @@ def test_a_batch_keeps_its_shape_and_a_transcript_keeps_its_frames(rows):
         assert all(old <= new <= 100 for old, new in zip(lengths, batch["supervisions"]["num_frames"], strict=True))
         assert [not text for text in batch["supervisions"]["text"]] == batch["is_noise"]
         wordless += sum(batch["is_noise"])
-    assert 0 < wordless < 16
+    assert 0 < wordless < 25
     assert batch["inputs"].equal(Augmenter()(batch_of(lengths, rows), seed)["inputs"])
     assert not batch["inputs"].equal(Augmenter()(batch_of(lengths, rows), seed - 1)["inputs"])
 

@@ -1,5 +1,6 @@
 """The conditions in which an utterance is heard: drawn once, and applied to its fbank or to its waveform."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -19,7 +20,9 @@ from recipe_guard.loading.augmentation.synthetic import log_uniform, random_curv
 _FULL_SCALE = 32768
 _ROUNDING_VARIANCE = 1 / 12 / _FULL_SCALE**2  # of 16-bit samples
 _LEAST_POWER = np.finfo(np.float32).eps  # at which fbank stops
-_ODDS_OF_NOISE_ALONE = 0.95  # where there are no words. The rest is the silence of a muted microphone
+# Among utterances without words. Garbled speech is the nearest thing at hand to a bark, a cry or a sneeze.
+_ODDS_OF_GARBLING = 0.4
+_ODDS_OF_NOISE_ALONE = 0.95  # in the place of speech. The rest is the silence of a muted microphone
 
 
 class Noise(Protocol):
@@ -41,11 +44,11 @@ class Odds:
     """The share of utterances that get each condition."""
 
     speed: float = 0.5
-    room: float = 0.35
+    room: float = 0.45
     noise: float = 0.5
     band: float = 0.25
     gain: float = 0.7
-    wordless: float = 0.12
+    wordless: float = 0.16
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,9 @@ class Conditions:
     # In dB, for each band: the gain, the microphone and the band's limits.
     channel: Samples = field(default_factory=lambda: np.zeros(NUM_MEL_BINS, np.float32))
     is_rounded: bool = True  # to 16 bits
-    is_wordless: bool = False  # the backgrounds take the place of the speech
+    is_reversed: bool = False
+    is_replaced: bool = False  # the backgrounds take the place of the speech
+    is_wordless: bool = False  # the speech is replaced, or garbled
 
     @classmethod
     def draw(
@@ -91,8 +96,11 @@ class Conditions:
     ) -> "Conditions":
         """Recorded `noises` and `rooms` take turns with synthetic ones."""
         is_wordless, backgrounds, room = rng.random() < odds.wordless, [], None
-        if rng.random() < (_ODDS_OF_NOISE_ALONE if is_wordless else odds.noise):
-            backgrounds = [_draw_background(rng, noises, is_wordless) for _ in range(1 + (rng.random() < 0.3))]
+        is_garbled = is_wordless and rng.random() < _ODDS_OF_GARBLING
+        is_replaced = is_wordless and not is_garbled
+        if rng.random() < (_ODDS_OF_NOISE_ALONE if is_replaced else odds.noise):
+            count = 1 + (rng.random() < 0.3)
+            backgrounds = [_draw_background(rng, noises, is_wordless, is_replaced) for _ in range(count)]
         if rng.random() < odds.room:
             choice = rooms if rooms and rng.random() < 0.5 else synthetic.ROOMS
             room = choice[rng.integers(len(choice))]
@@ -102,17 +110,31 @@ class Conditions:
         if rng.random() < odds.band:
             channel += _draw_band(rng)
         speed = rng.uniform(0.9, 1.1) if rng.random() < odds.speed else 1.0
-        pause = rng.random() if backgrounds or room or rng.random() < 0.2 else 0.0
-        return cls(speed, pause, rng.random(), room, backgrounds, channel, rng.random() < 0.7, is_wordless)
+        is_reversed = is_garbled and rng.random() < 0.5
+        if is_garbled:  # backwards, or higher than a child's voice
+            speed = rng.uniform(1.1, 1.8) if is_reversed else rng.uniform(1.8, 2.6)
+        return cls(
+            speed=speed,
+            pause=rng.random() if backgrounds or room or rng.random() < 0.2 else 0.0,
+            place=rng.random(),
+            room=room,
+            backgrounds=backgrounds,
+            channel=channel,
+            is_rounded=rng.random() < 0.7,
+            is_reversed=is_reversed,
+            is_replaced=is_replaced,
+            is_wordless=is_wordless,
+        )
 
     def on_fbank(self, features: Samples, longest: int) -> Samples:
         spoken, before, after = self._lay_out(len(features), longest)
+        features = features[::-1] if self.is_reversed else features
         if self.speed != 1:
             features = _at_pitch(features[np.arange(spoken) * len(features) // spoken], self.speed)
         power = np.zeros((frames := before + spoken + after, NUM_MEL_BINS), np.float32)
         level = bands.mean_power(np.exp(features, out=power[before : before + spoken]))
         noise = sum(background.power(frames, level) for background in self.backgrounds)
-        if self.is_wordless:
+        if self.is_replaced:
             power[:], noise = noise, 0
         if self.room:
             direct, later = np.split(_echoes(self.room), [1])
@@ -129,11 +151,12 @@ class Conditions:
     def on_waveform(self, samples: Samples, longest: int) -> Samples:
         spoken, before, after = self._lay_out(len(samples), longest)
         level, length = float(np.square(samples).mean()), before + spoken + after
+        samples = samples[::-1] if self.is_reversed else samples
         if spoken != len(samples):
             samples = soxr.resample(samples, SAMPLE_RATE, SAMPLE_RATE * spoken / len(samples), "LQ")[:spoken]
         sound = np.pad(samples, (before, length - before - len(samples)))
         noise = sum(background.samples(length, level) for background in self.backgrounds)
-        if self.is_wordless:
+        if self.is_replaced:
             sound[:], noise = noise, 0
         if self.room:
             sound = fftconvolve(sound, _response(self.room))[:length]
@@ -143,7 +166,7 @@ class Conditions:
 
     def _lay_out(self, length: int, longest: int) -> tuple[int, int, int]:
         """The lengths of the words, and of the pauses before and after them."""
-        spoken = min(round(length / self.speed), longest)
+        spoken = min(math.ceil(length / self.speed), longest)
         pause = max(round(self.pause * (longest - spoken)), length - spoken)
         before = round(self.place * pause)
         return spoken, before, pause - before
@@ -157,11 +180,11 @@ def make_synthetic_sounds() -> None:
         _echoes(room)
 
 
-def _draw_background(rng: Generator, recorded: Sequence[Noise], is_alone: bool) -> Background:
+def _draw_background(rng: Generator, recorded: Sequence[Noise], is_wordless: bool, is_alone: bool) -> Background:
     noise: Noise = synthetic.NOISES[rng.integers(len(synthetic.NOISES))]
     if recorded and rng.random() < 0.5:
         other = recorded[rng.integers(len(recorded))]
-        noise = noise if is_alone and other.may_have_words else other
+        noise = noise if is_wordless and other.may_have_words else other
     colour = random_curve(rng, 5) + (_draw_band(rng) if rng.random() < 0.4 else 0)
     snr = rng.uniform(-15, 15) if is_alone else rng.uniform(13 if noise.may_have_words else 3, 28)
     return Background(noise, rng.random(), colour, snr)
@@ -181,12 +204,11 @@ def _at_pitch(features: Samples, ratio: float) -> Samples:
     return np.asarray(features @ (1 - np.abs(numbers[:, None] - sources)).clip(0).astype(np.float32))
 
 
-@lru_cache(maxsize=512)
 def _response(room: Room) -> Samples:
     response = room.response()
     return np.asarray(response / np.linalg.norm(response), np.float32)
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=1024)
 def _echoes(room: Room) -> Samples:
     return bands.echoes(_response(room))

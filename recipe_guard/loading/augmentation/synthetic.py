@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from numpy.random import Generator
 
-from recipe_guard.common.features import NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS, SAMPLE_RATE
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.loading.augmentation.bands import filtered, looped, power_of
 
@@ -43,13 +43,14 @@ class SyntheticRoom:
         decay = 10 ** (-3 * times / decay_seconds)
         tail = low * decay + (reflections - low) * decay ** rng.uniform(1, 2)
         tail = filtered(tail, random_curve(rng, 3))
-        response: Samples = tail / np.linalg.norm(tail)
-        response[0] += 10 ** (rng.uniform(-15, 10) / 20)
-        return response
+        response = tail / np.linalg.norm(tail)
+        response[0] += 10 ** (rng.uniform(-20, 8) / 20)
+        # Half a frame of delay makes room for the filter's ringing, which would wrap around to the end.
+        return filtered(np.pad(response, (FRAME_SAMPLES // 2, 0)), random_curve(rng, 5, rng.integers(3, 20)))
 
 
 NOISES = tuple(map(SyntheticNoise, range(384)))
-ROOMS = tuple(map(SyntheticRoom, range(192)))
+ROOMS = tuple(map(SyntheticRoom, range(384)))
 
 
 def log_uniform(rng: Generator, low: float, high: float) -> float:
