@@ -51,9 +51,11 @@ class Automaton(NamedTuple):
 
 
 class Fusion(NamedTuple):
-    """What an automaton adds to the score of a hypothesis."""
+    """What an automaton adds to the score of a hypothesis, and what it takes from the acoustic model's."""
 
     automaton: Automaton
     scale: float = 1.0
     word_bonus: float = 0.0
+    blank_penalty: float = 0.0  # this and the next count only in a search's first fusion
+    ilme_scale: float = 0.0
     reach: float = 0.0  # by how much the beam must be wider, for it to overrule the acoustic model

@@ -116,7 +116,7 @@ def guided_ctc_search(log_probs: Sequence[Tensor], max_active: int, fusions: Seq
     from recipe_guard.decode.guided_search import GuidedSearch, likeliest_of_ctc
 
     search = GuidedSearch(len(log_probs), 0, max_active, fusions)
-    search.advance(likeliest_of_ctc(log_probs), list(map(len, log_probs)))
+    search.advance(likeliest_of_ctc(log_probs, fusions[0].blank_penalty), list(map(len, log_probs)))
     return [collapse_to_path(*path) for path in search.best_paths()]
 
 

@@ -96,8 +96,11 @@ class Decoder:
         outputs = iter(encoded)
         return [[next(outputs) for _ in own] for own in chunks]
 
-    def search(self, encoded: list[list[Tensor]], method: str, fusions: Sequence[Fusion]) -> list[Hypothesis]:
-        found, hypotheses = iter(self._search_chunks(list(itertools.chain(*encoded)), method, fusions)), []
+    def search(
+        self, encoded: list[list[Tensor]], method: str, fusions: Sequence[Fusion], beam: int | None = None
+    ) -> list[Hypothesis]:
+        beam = beam or self.beam_of(method)
+        found, hypotheses = iter(self._search_chunks(list(itertools.chain(*encoded)), method, fusions, beam)), []
         for chunks in encoded:
             joined, retries = JoinedPath(self.model.chunking), 0
             for path, own_retries in itertools.islice(found, len(chunks)):
@@ -108,19 +111,18 @@ class Decoder:
 
     @torch.no_grad()
     def _search_chunks(
-        self, encoded: list[Tensor], method: str, fusions: Sequence[Fusion]
+        self, encoded: list[Tensor], method: str, fusions: Sequence[Fusion], beam: int
     ) -> list[tuple[TokenPath, int]]:
         if METHODS[method] == "ctc" and not fusions:
             return [self._search_ctc(frames, method) for frames in encoded]
         if METHODS[method] == "ctc":
             log_probs = list(map(self.model.ctc_log_probs, encoded))
-            paths = guided_ctc_search(log_probs, self.beam_of(method), fusions)
+            paths = guided_ctc_search(log_probs, beam, fusions)
         elif method == "greedy_search":
             paths = self.transducer_search.greedy(pad_sequence(encoded, True), list(map(len, encoded)))
         else:
-            batch = pad_sequence(encoded, True), list(map(len, encoded))
-            search, size = self.transducer_search, self.beam_of(method)
-            paths = search.guided(*batch, size, fusions) if fusions else search.beam(*batch, size)
+            search, batch = self.transducer_search, (pad_sequence(encoded, True), list(map(len, encoded)))
+            paths = search.guided(*batch, beam, fusions) if fusions else search.beam(*batch, beam)
         return [(path, 0) for path in paths]
 
     def _search_ctc(self, encoded: Tensor, method: str) -> tuple[TokenPath, int]:

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from recipe_guard.common.console import plural
 from recipe_guard.common.errors import UsageError
@@ -18,7 +17,7 @@ from recipe_guard.data.text.vocabulary import suitable_normalization, trained_no
 from recipe_guard.decode.automaton import Fusion
 from recipe_guard.decode.hotwords import Hotwords
 from recipe_guard.decode.lm.language_model import LanguageModel
-from recipe_guard.decode.options import TRAINING_TEXT, GuidanceOptions
+from recipe_guard.decode.options import TRAINING_TEXT, USUAL_WEIGHTS, GuidanceOptions, Weights
 from recipe_guard.decode.speller import Speller
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.published import folder_of, results_folder
@@ -27,17 +26,6 @@ from recipe_guard.models.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 EXPORTED_TUNINGS = "lm_weights.json"  # in an export: those of its experiment, by graph and by search
-
-
-class Weights(NamedTuple):
-    ngram_lm_scale: float
-    word_bonus: float  # makes up for the cost of each word, which would favour deletions
-
-    def __str__(self) -> str:
-        return f"--ngram-lm-scale {self.ngram_lm_scale:g} --word-bonus {self.word_bonus:g}"
-
-
-USUAL_WEIGHTS = Weights(0.3, 0.5)
 
 
 @dataclass
@@ -81,7 +69,7 @@ class Guidance:
         """Those given, else those last tuned for this search, else the usual ones."""
         if method not in self.tunings:
             self.tunings[method] = self._recall_tuning(method)
-        return Weights(*(self.tunings[method][name] for name in Weights._fields))
+        return Weights.of(self.tunings[method])
 
     def describe(self, method: str) -> Json:
         """All that a search's result depends on, for score.json."""
@@ -108,12 +96,11 @@ class Guidance:
 
     def _recall_tuning(self, method: str) -> Json:
         assert self.lm
-        given = {name: value for name in Weights._fields if (value := getattr(self.options, name)) is not None}
-        if len(given) == len(Weights._fields):
-            return given
+        if not self.options.needs_tuning:
+            return self.options.given_weights
         own = self.lm.last_tuning(method)
-        tuning = USUAL_WEIGHTS._asdict() | (own or self.exported_tunings.get(method, {})) | given
-        weights = Weights(*(tuning[name] for name in Weights._fields))
+        tuning = USUAL_WEIGHTS._asdict() | (own or self.exported_tunings.get(method, {})) | self.options.given_weights
+        weights = Weights.of(tuning)
         if "tuned_on" in tuning:
             log.info(
                 f"{method}: {weights}, after the tuning in {self.lm.tuning_file(method) if own else EXPORTED_TUNINGS}."

@@ -15,7 +15,7 @@ from recipe_guard.decode.automaton import ARC, HASH_FACTOR, STATE, TOKEN, Array,
 from recipe_guard.decode.token_path import BLANK
 from recipe_guard.runtime.compiling import compiled
 
-_MOST_LABELS = 12  # by which a hypothesis is extended
+_MOST_LABELS = 24  # by which a hypothesis is extended
 _BEAM = 13.0  # a hypothesis that falls so far behind the best is dropped
 
 _HYPOTHESIS = np.dtype(
@@ -33,20 +33,23 @@ _HYPOTHESIS = np.dtype(
 )
 _NO_FUSION = Fusion(Automaton(0, False, *(np.zeros(0, kind) for kind in (TOKEN, ARC, STATE))))
 
-# Of a frame, by utterance and context: log probabilities and labels as from `likeliest_labels`.
-Likeliest = Callable[[int, Array, Array], tuple[Array, Array]]
+# Of a frame, by utterance and context: what `likeliest_labels` gives.
+Likeliest = Callable[[int, Array, Array], list[Array]]
 
 
-def likeliest_labels(log_probs: Tensor) -> tuple[Array, Array]:
-    """Their log probabilities, falling along the last axis, and the labels."""
-    values, labels = log_probs.topk(min(_MOST_LABELS, log_probs.size(-1)))
-    return values.float().cpu().numpy(), labels.cpu().numpy()
+def likeliest_labels(log_probs: Tensor, blank_penalty: float = 0.0, token_bonus: Tensor | float = 0.0) -> list[Array]:
+    """Their scores, falling along the last axis, the labels, and their log probabilities."""
+    scores = (log_probs := log_probs.float()).clone()
+    scores[..., BLANK] -= blank_penalty
+    scores[..., BLANK + 1 :] += token_bonus
+    best, labels = scores.topk(min(_MOST_LABELS, scores.size(-1)))
+    return [each.cpu().numpy() for each in (best, labels, log_probs.gather(-1, labels))]
 
 
-def likeliest_of_ctc(log_probs: Sequence[Tensor]) -> Likeliest:
+def likeliest_of_ctc(log_probs: Sequence[Tensor], blank_penalty: float = 0.0) -> Likeliest:
     """`log_probs` is (T, vocabulary) for each utterance."""
-    values, labels = likeliest_labels(pad_sequence(list(log_probs)))
-    return lambda time, utterances, _: (values[time].take(utterances, 0), labels[time].take(utterances, 0))
+    by_time = likeliest_labels(pad_sequence(list(log_probs)), blank_penalty)
+    return lambda time, utterances, _: [each[time].take(utterances, 0) for each in by_time]
 
 
 class GuidedSearch:
@@ -149,29 +152,30 @@ def _keep_best(candidates: Array, kept: Array, beam: float) -> int:
 
 
 _HYPOTHESES, _FUSION = numba.from_dtype(_HYPOTHESIS)[::1], numba.typeof(_NO_FUSION)
-_SIGNATURE = _HYPOTHESES(_HYPOTHESES, i8[::1], f4[:, ::1], i8[:, ::1], i8, _FUSION, _FUSION, f8, i8)
+_SIGNATURE = _HYPOTHESES(_HYPOTHESES, i8[::1], f4[:, ::1], i8[:, ::1], f4[:, ::1], i8, _FUSION, _FUSION, f8, i8)
 
 
 @compiled(_SIGNATURE)
 def _next_frame(
     last: Array,
     alive: Array,
-    log_probs: Array,
+    scores: Array,
     labels: Array,
+    log_probs: Array,
     contexts: int,
     first: Fusion,
     other: Fusion,
     beam: float,
     max_active: int,
 ) -> Array:
-    """`log_probs` and `labels` have a row for each of `last[alive]`, which go by utterance and best first."""
+    """The labels have a row for each of `last[alive]`, which go by utterance and best first."""
     words, vocab_size = first.automaton, len(first.automaton.tokens)
     candidates, kept = np.empty(2 * labels.size, _HYPOTHESIS), np.empty(2 * labels.size, _HYPOTHESIS)
     found, total, best = 0, 0, -np.inf
     for row, parent in enumerate(alive):
         old = last[parent]
         for rank, label in enumerate(labels[row]):
-            score = old.score + log_probs[row, rank]
+            score = old.score + scores[row, rank]
             if score < best - beam:
                 break
             is_token = label != BLANK and (contexts > 1 or label != old.context)

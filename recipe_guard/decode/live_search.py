@@ -122,9 +122,9 @@ class _Guided(_Beam):
         from recipe_guard.decode.guided_search import likeliest_of_ctc
 
         if self._is_ctc:
-            likeliest = likeliest_of_ctc([self._decoder.model.ctc_log_probs(encoded)])
+            likeliest = likeliest_of_ctc([self._decoder.model.ctc_log_probs(encoded)], self._fusions[0].blank_penalty)
         else:
-            likeliest = self._decoder.transducer_search.likeliest(encoded.unsqueeze(0))
+            likeliest = self._decoder.transducer_search.likeliest(encoded.unsqueeze(0), self._fusions[0])
         self._search.advance(likeliest, [len(encoded)])
 
     def path(self, has_ended: bool) -> TokenPath:

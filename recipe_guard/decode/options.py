@@ -1,9 +1,9 @@
 """What a user can ask of a search. Imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -18,6 +18,7 @@ from recipe_guard.common.options import (
     automatic,
     backend_option,
     check_values,
+    flag_of,
     option,
 )
 
@@ -59,6 +60,26 @@ class SearchOptions:
         return self.max_duration or 100.0
 
 
+class Weights(NamedTuple):
+    """Of a language model in a search."""
+
+    ngram_lm_scale: float
+    word_bonus: float  # makes up for the cost of each word, which would favour deletions
+    blank_penalty: float = 0.0  # likewise, where a weak model gives blank much of the probability of any frame
+    ilme_scale: float = 0.0
+
+    def __str__(self) -> str:
+        shown = {name: value for name, value in self._asdict().items() if value != self._field_defaults.get(name)}
+        return " ".join(f"{flag_of(name)} {value:g}" for name, value in shown.items())
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "Weights":
+        return cls(**{name: record[name] for name in cls._fields if name in record})
+
+
+USUAL_WEIGHTS = Weights(0.3, 0.5)
+
+
 def _existing_lm(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
     return value if value in (None, TRAINING_TEXT) else EXISTING_FILE.convert(value, parameter, context)
 
@@ -79,16 +100,31 @@ class GuidanceOptions:
     lm_order: int = option(3, click.IntRange(1, 9), "Of a model that is estimated from text.")
     ngram_lm_scale: float | None = automatic(NOT_NEGATIVE, "X", "The language model's weight. auto is tuned on dev.")
     word_bonus: float | None = automatic(Number(-100, 100), "X", "For each word, with --lm. auto is tuned on dev.")
+    blank_penalty: float | None = automatic(
+        Number(-100, 100), "X", "Taken from each blank's score, with --lm. auto is tuned on dev for CTC, and else 0."
+    )
+    ilme_scale: float | None = automatic(
+        NOT_NEGATIVE, "X", "How much of a transducer's own language model --lm replaces. auto is tuned on dev."
+    )
     hotwords: Path | tuple[str, ...] | None = option(  # from Python, also the lines themselves
         None, str, "Words and phrases to favour, one to a line.", metavar="FILE", callback=_existing_hotwords
     )
     context_score: float = option(1.5, Number(-100, 100), "For each token of a hotword that has no score of its own.")
-    max_active_states: int = option(64, click.IntRange(1, 1000), "The beam of ctc-decoding with --lm or --hotwords.")
+    max_active_states: int = option(256, click.IntRange(1, 1000), "The beam of ctc-decoding with --lm or --hotwords.")
 
     def __post_init__(self) -> None:
         check_values(self)
-        if not self.lm and (self.ngram_lm_scale, self.word_bonus) != (None, None):
-            raise UsageError("--ngram-lm-scale and --word-bonus need --lm.")
+        if not self.lm and self.given_weights:
+            raise UsageError("--ngram-lm-scale, --word-bonus, --blank-penalty and --ilme-scale need --lm.")
+
+    @property
+    def given_weights(self) -> dict[str, float]:
+        return {name: value for name in Weights._fields if (value := getattr(self, name)) is not None}
+
+    @property
+    def needs_tuning(self) -> bool:
+        """With the first two weights given, the others are 0 unless they are given too."""
+        return bool(self.lm) and None in (self.ngram_lm_scale, self.word_bonus)
 
     @property
     def is_wanted(self) -> bool:

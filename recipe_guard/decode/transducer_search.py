@@ -173,19 +173,24 @@ class TransducerSearch:
         from recipe_guard.decode.guided_search import GuidedSearch
 
         search = GuidedSearch(len(lengths), self._head.context_size, size, fusions)
-        search.advance(self.likeliest(encoded), lengths)
+        search.advance(self.likeliest(encoded, fusions[0]), lengths)
         found = search.best_paths()
         return [TokenPath.of_emissions(zip(labels, itertools.count(), log_probs)) for labels, log_probs in found]
 
-    def likeliest(self, encoded: Tensor) -> Callable[[int, Array, Array], tuple[Array, Array]]:
-        """As a guided search asks for them."""
+    def likeliest(self, encoded: Tensor, fusion: Fusion) -> Callable[[int, Array, Array], list[Array]]:
+        """As a guided search asks for them.
+
+        What the joiner predicts with no audio is its internal language model (Meng et al., 2021), which is subtracted.
+        """
         from recipe_guard.decode.guided_search import likeliest_labels
 
         frames = self.project(encoded)
 
-        def at(time: int, *on_host: Array) -> tuple[Array, Array]:
+        def at(time: int, *on_host: Array) -> list[Array]:
             utterances, contexts = (as_array(torch.from_numpy(each).to(self.device)) for each in on_host)
-            return likeliest_labels(self.logits(frames[utterances, time], contexts).log_softmax(-1))
+            log_probs = self.logits(frames[utterances, time], contexts).log_softmax(-1)
+            internal = self.logits(0.0, contexts)[:, BLANK + 1 :].log_softmax(-1) if fusion.ilme_scale else 0.0
+            return likeliest_labels(log_probs, fusion.blank_penalty, -fusion.ilme_scale * internal)
 
         return at
 

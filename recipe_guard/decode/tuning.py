@@ -3,7 +3,7 @@
 import itertools
 import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -16,27 +16,30 @@ from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import printable
 from recipe_guard.data.references import read_references
 from recipe_guard.decode.automaton import Automaton, Fusion
-from recipe_guard.decode.guidance import USUAL_WEIGHTS, Weights
-from recipe_guard.decode.options import GUIDED_METHODS
+from recipe_guard.decode.options import GUIDED_METHODS, METHODS, USUAL_WEIGHTS, Weights
 from recipe_guard.decode.test_sets import Failure, Workers
 from recipe_guard.scoring.alignment import align
 
 log = logging.getLogger(__name__)
 
-_MOST_SECONDS = 1800  # of a larger set, a sample is enough for two numbers
+_MOST_SECONDS = 1800  # of a larger set, a sample is enough for three numbers
+_WIDEST_BEAM = {"ctc": 64, "transducer": 16}  # some 25 settings are tried
 _SCALES = (0.0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0, 1.3, 1.6)
 _BONUSES = (-3.0, -2.0, -1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0)
-_FIRST_TRIALS = (Weights(0.0, 0.0), USUAL_WEIGHTS, Weights(0.6, 1.0), Weights(1.0, 2.0))
+# The third weight offsets the language model's cost. So it is a share of a multiple of the scale, and moves with it.
+_THIRD_WEIGHT = {"ctc": ("blank_penalty", 5.0), "transducer": ("ilme_scale", 1.0)}
+_SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0, 1.2)
+_FIRST_POINTS = ((0.0, 0.0, 0.0), (0.3, 0.5, 0.0), (0.6, 1.0, 0.0), (1.0, 2.0, 0.0), (0.3, 0.0, 0.6), (0.6, 0.0, 0.8))
 
 
 def tune_weights(workers: Workers, methods: Sequence[str], data: DataDir, split: str) -> None:
-    """For each search that has a language model, unless the user gave both weights.
+    """For each search that has a language model, unless the user gave its weights.
 
     They are recorded, and found again while nothing has changed.
     """
     guidance = workers.decoder.guidance
-    given = guidance.options.ngram_lm_scale, guidance.options.word_bonus
-    if not guidance.lm or None not in given:
+    given = guidance.options.given_weights
+    if not guidance.lm or not guidance.options.needs_tuning:
         return
     sample = _Sample(workers, data, split, guidance.lm.graph)
     for leak in guidance.lm.examine(sample.texts.values())[1]:
@@ -45,7 +48,7 @@ def tune_weights(workers: Workers, methods: Sequence[str], data: DataDir, split:
     for method in filter(GUIDED_METHODS.__contains__, methods):
         record = stored = workers.ranks.gather(guidance.lm.last_tuning(method))[0]
         if record.get("inputs") != inputs:
-            errors = search_weights(partial(sample.count_errors, method), *given)
+            errors = search_weights(partial(sample.count_errors, method), METHODS[method], given)
             trials = [weights._asdict() | {"errors": count} for weights, count in errors.items()]
             record = trials[0] | {"inputs": inputs, "trials": trials}
         record = record | {"tuned_on": split, "data_dir": printable(str(data.root.resolve()))}
@@ -56,7 +59,7 @@ def tune_weights(workers: Workers, methods: Sequence[str], data: DataDir, split:
             f"{method}: of {plural(len(record['trials']), 'setting')}, {guidance.weights(method)} makes the fewest "
             f"errors on {plural(len(sample.texts), 'utterance')} of {split}: {record['errors']:,}."
         )
-        if not record["ngram_lm_scale"] and given[0] is None:
+        if not record["ngram_lm_scale"] and "ngram_lm_scale" not in given:
             log.warning(f"The language model does not help {method} on {split}, so it has no weight.")
 
 
@@ -76,7 +79,8 @@ class _Sample:
     def count_errors(self, method: str, trials: Sequence[Weights]) -> list[int]:
         def recognize(features: dict[str, Tensor]) -> list[list[str]]:
             decoder, encoded = self._workers.decoder, self._workers.decoder.encode(list(features.values()))
-            found = [decoder.search(encoded, method, [Fusion(self._graph, *weights)]) for weights in trials]
+            beam = min(decoder.beam_of(method), _WIDEST_BEAM[METHODS[method]])
+            found = [decoder.search(encoded, method, [Fusion(self._graph, *weights)], beam) for weights in trials]
             return [[each.text for each in own] for own in zip(*found, strict=True)]
 
         batches = self._workers.own_batches(self._table, self._rows)
@@ -91,23 +95,32 @@ class _Sample:
 
 
 def search_weights(
-    count_errors: Callable[[Sequence[Weights]], list[int]], scale: float | None, bonus: float | None
+    count_errors: Callable[[Sequence[Weights]], list[int]], head: str, given: Mapping[str, float]
 ) -> dict[Weights, int]:
-    """The errors of each that was tried, the best first. A given `scale` or `bonus` stays as it is.
+    """The errors of each that was tried, the best first. What is `given` stays as it is.
 
     It goes downhill on a grid, from the best of a few points that lie far apart.
     """
-    scales, bonuses = _SCALES if scale is None else (scale,), _BONUSES if bonus is None else (bonus,)
+    third, multiple = _THIRD_WEIGHT[head]
+    by_name = {"ngram_lm_scale": _SCALES, "word_bonus": _BONUSES, third: _SHARES}
+    grids = [(given[name],) if name in given else grid for name, grid in by_name.items()]
+
+    def weights_at(scale: float, bonus: float, share: float) -> Weights:
+        return Weights(scale, bonus)._replace(**{third: round(share * multiple * scale, 2), **given})
+
     errors: dict[Weights, int] = {}
-    trials = [
-        Weights(_nearest(scales, each.ngram_lm_scale), _nearest(bonuses, each.word_bonus)) for each in _FIRST_TRIALS
-    ]
-    while trials := [each for each in dict.fromkeys(trials) if each not in errors]:
-        errors |= zip(trials, count_errors(trials), strict=True)
+    points: dict[Weights, tuple[float, ...]] = {}
+    nearby = [tuple(map(_nearest, grids, point)) for point in _FIRST_POINTS]
+    while trials := {weights: point for point in nearby if (weights := weights_at(*point)) not in errors}:
+        points |= trials
+        errors |= zip(trials, count_errors(list(trials)), strict=True)
         errors = {each: errors[each] for each in sorted(errors, key=lambda each: (errors[each], _oddness(each)))}
-        best = next(iter(errors))
-        trials = [Weights(each, best.word_bonus) for each in _around(scales, best.ngram_lm_scale)]
-        trials += [Weights(best.ngram_lm_scale, each) for each in _around(bonuses, best.word_bonus)]
+        best = points[next(iter(errors))]
+        nearby = [
+            (*best[:axis], value, *best[axis + 1 :])
+            for axis, grid in enumerate(grids)
+            for value in _around(grid, best[axis])
+        ]
     return errors
 
 

@@ -57,6 +57,8 @@ class Recognizer:
         lm_order: int = GuidanceOptions.lm_order,
         ngram_lm_scale: float | None = None,
         word_bonus: float | None = None,
+        blank_penalty: float | None = None,
+        ilme_scale: float | None = None,
         hotwords: StrPath | Iterable[str] | None = None,
         context_score: float = GuidanceOptions.context_score,
         epoch: int | None = None,
@@ -69,7 +71,8 @@ class Recognizer:
             raise UsageError(f"Invalid value for decoding_method: it must be one of {', '.join(METHODS)}.")
         phrases = Path(hotwords) if isinstance(hotwords, str | os.PathLike) else tuple(hotwords or ())
         source = lm if lm is None or isinstance(lm, str) else Path(lm)
-        guiding = GuidanceOptions(source, lm_order, ngram_lm_scale, word_bonus, phrases, context_score)
+        weights = ngram_lm_scale, word_bonus, blank_penalty, ilme_scale
+        guiding = GuidanceOptions(source, lm_order, *weights, phrases, context_score)
         search = SearchOptions(beam_size=beam_size)
         paths = (Path(path) if path else None for path in (bpe_model, icefall_recipe))
         model = load_model(Path(exp_dir), ModelOptions(epoch, avg, *paths))

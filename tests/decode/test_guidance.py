@@ -19,13 +19,14 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.decode import guided_search
 from recipe_guard.decode.automaton import Fusion
 from recipe_guard.decode.ctc_search import guided_ctc_search
-from recipe_guard.decode.guidance import USUAL_WEIGHTS, Guidance, Weights
+from recipe_guard.decode.guidance import Guidance
 from recipe_guard.decode.guided_search import GuidedSearch, extend, finish, likeliest_labels, likeliest_of_ctc
 from recipe_guard.decode.hotwords import Hotwords
 from recipe_guard.decode.lm import ngrams
 from recipe_guard.decode.lm.graph import _Histories
 from recipe_guard.decode.lm.language_model import LanguageModel
 from recipe_guard.decode.lm.text import estimate, read_text
+from recipe_guard.decode.options import USUAL_WEIGHTS, Weights
 from recipe_guard.decode.speller import Speller
 from recipe_guard.decode.tuning import search_weights
 from recipe_guard.models.tokenizer import Tokenizer
@@ -411,10 +412,25 @@ def test_a_strong_hotword_reaches_beyond_the_usual_beam():
         assert best_tokens("ctc", log_probs, guidance.fusions("ctc-decoding")) == list(wanted)
 
 
-def test_tuning_goes_downhill_keeps_what_is_given_and_prefers_the_usual_on_a_tie():
-    def bowl(trials):
-        return [round(100 * abs(scale - 0.8) + 10 * abs(bonus - 4)) for scale, bonus in trials]
+def test_a_blank_penalty_brings_out_a_token_and_leaves_its_probability_as_it_was(tmp_path):
+    log_probs, graph = torch.full((1, len(speller_of().tokenizer)), -100.0), load(tmp_path, ARPA).graph
+    log_probs[0, 0], log_probs[0, 4] = -0.1, -2.5
+    weak, strong = (guided_ctc_search([log_probs], 4, [Fusion(graph, 0, blank_penalty=each)])[0] for each in (2, 3))
+    assert (weak.tokens, strong.tokens, strong.log_probs) == ([], [4], [-2.5])
 
-    assert next(iter(search_weights(bowl, None, None))) == Weights(0.8, 4)
-    assert next(iter(search_weights(bowl, 0.25, None))) == Weights(0.25, 4)
-    assert next(iter(search_weights(lambda trials: [7] * len(trials), None, None))) == USUAL_WEIGHTS
+
+def test_tuning_goes_downhill_keeps_what_is_given_and_prefers_the_usual_on_a_tie():
+    def best(errors_of, head, **given):
+        return next(iter(search_weights(lambda trials: [round(errors_of(*each)) for each in trials], head, given)))
+
+    def bowl(scale, bonus, penalty, ilme):
+        return 100 * abs(scale - 0.8) + 10 * abs(bonus - 4) + penalty + 10 * ilme
+
+    def valley(scale, bonus, penalty, ilme):  # which no step of the scale alone could follow
+        return 100 * abs(scale - 1) + 10 * abs(bonus) + 1000 * abs(penalty / 5 + ilme - 0.8 * scale)
+
+    assert best(bowl, "ctc") == Weights(0.8, 4)
+    assert best(bowl, "ctc", ngram_lm_scale=0.25, blank_penalty=0.3) == Weights(0.25, 4, 0.3)
+    assert best(valley, "ctc") == Weights(1, 0, blank_penalty=4)
+    assert best(valley, "transducer") == Weights(1, 0, ilme_scale=0.8)
+    assert best(lambda *_: 7, "ctc") == USUAL_WEIGHTS

@@ -127,6 +127,22 @@ def test_greedy_and_a_beam_of_one_go_frame_by_frame_and_no_search_depends_on_the
     assert timed(search.beam(frames[None], [len(frames)], 4)[0] for frames in alone) == together
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_guided_search_subtracts_what_the_transducer_predicts_without_audio(device):
+    head, encoded, context, emissions = random_head(0, 6), torch.randn(40, 8), (0, 0), []
+    for time, frame in enumerate(head.encoder_projection(encoded)):
+        decoded = head.decoder_projection(head.decoder(torch.tensor(context)))
+        log_probs, internal = head.joiner(frame, decoded).log_softmax(0), head.joiner(0 * frame, decoded)[1:]
+        token = int((log_probs - torch.cat([torch.tensor([-2.0]), 0.7 * internal.log_softmax(0)])).argmax())
+        emissions.append((token, time, float(log_probs[token])))
+        context = (context[1], token) if token else context
+    expected, fusion = TokenPath.of_emissions(emissions), no_guidance(6)[0]._replace(blank_penalty=-2, ilme_scale=0.7)
+    assert expected.tokens != frame_by_frame(head, encoded).tokens
+    (found,) = search_of(head.to(device)).guided(encoded[None].to(device), [40], 1, [fusion])
+    assert timed([found]) == timed([expected])
+    assert found.log_probs == pytest.approx(expected.log_probs, abs=1e-4)
+
+
 @pytest.mark.cuda
 def test_a_gpu_finds_what_a_cpu_finds():
     head, encoded, lengths = random_head(0, 6), torch.randn(4, 60, 8), [17, 1, 60, 9]
