@@ -33,7 +33,7 @@ from recipe_guard.losses.backend import import_k2
 
 log = logging.getLogger(__name__)
 
-_BEAM_SIZE, _BEAM_SIZE_WITH_LM = 4, 32  # a language model can only choose among the words that the beam still holds
+_BEAM_SIZE, _BEAM_SIZE_WITH_LM = 4, 64  # a language model can only choose among the words that the beam still holds
 
 
 @dataclass(frozen=True)

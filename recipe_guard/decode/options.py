@@ -45,7 +45,7 @@ class UnsupportedModel(UsageError):
 
 @dataclass(frozen=True)
 class SearchOptions:
-    beam_size: int | None = automatic(COUNT, "N", "For modified_beam_search. auto is 4, or 32 with --lm.")
+    beam_size: int | None = automatic(COUNT, "N", "For modified_beam_search. auto is 4, or 64 with --lm.")
     ctc_topo: str = option(
         "auto", click.Choice(["auto", "standard", "modified"]), "For ctc-decoding. auto is modified above 500 tokens."
     )

@@ -38,7 +38,7 @@ _LINES_TO_JUDGE_IDS_BY = range(3, 1000)
 
 _USUAL_DISCOUNTS = (0.5, 1.0, 1.5)  # for too little text to tell
 _BYTES_PER_NGRAM = 40  # in the text, repeats included
-_MOST_NGRAMS = 10_000_000  # of two words or more. Their graph takes about a minute and 3 GB to build
+_MOST_NGRAMS = 10_000_000  # of two words or more. Building the graph of 7 million takes 5 GB
 
 
 @dataclass(frozen=True)
