@@ -100,7 +100,7 @@ class Recognizer:
         if isinstance(audio, str) or is_file_content(audio) or hasattr(audio, "shape") or not np.iterable(audio):
             return self.transcribe([cast(Audio, audio)], sample_rate)[0]
         transcripts = []
-        for result in self._transcriber.transcribe(audio, sample_rate):
+        for result in self._transcriber.transcribe(cast(Iterable[Audio], audio), sample_rate):
             if isinstance(result, RecipeError):
                 raise result
             transcripts.append(result)

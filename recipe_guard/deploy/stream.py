@@ -45,11 +45,11 @@ class TranscriptSoFar(Transcript):
         return self._current()
 
     @cached_property
-    def text(self) -> str:  # type: ignore[override]
+    def text(self) -> str:
         return " ".join(each.text for each in self._parts() if each.text)
 
     @cached_property
-    def words(self) -> list[Word]:  # type: ignore[override]
+    def words(self) -> list[Word]:
         return reduce(iadd, (each.words for each in self._parts()), [])
 
     def _parts(self) -> list[Transcript]:

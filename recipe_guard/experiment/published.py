@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -158,7 +158,7 @@ def alphabet_of(folder: Path) -> dict[str, int]:
 
     spaces = (token("word_delimiter_token", "|"), " ")
     blank = rows.get(token("pad_token", "<pad>"), config.get("pad_token_id", 0))
-    return {_SPACE if each in spaces else each: row for each, row in characters.items()} | {_BLANK: blank}
+    return {_SPACE if each in spaces else each: row for each, row in characters.items()} | {_BLANK: cast(int, blank)}
 
 
 def characters_of(alphabet: Collection[str]) -> list[str]:

@@ -42,7 +42,7 @@ class Wav2Vec2Settings:
 
     @classmethod
     def from_json(cls, stored: Json) -> "Wav2Vec2Settings":
-        return cls(**stored | {"heads": tuple(stored["heads"])})
+        return replace(cls(**stored), heads=tuple(stored["heads"]))
 
     @property
     def layers(self) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -154,7 +155,7 @@ def _weigh_corpora(sources: dict[str, Path], weights: Sequence[float]) -> Corpor
         )
     if len(trains) < 2:
         return {}
-    corpora = dict(zip(trains, weights or [None] * len(trains), strict=True))
+    corpora: dict[str, float | None] = dict(zip_longest(trains, weights))
     for name, weight in corpora.items():
         weighed = f" Its weight is {weight:g}." if weight else ""
         log.info(f"{label_of('train', name)} is {trains[name]}. Its ids start with {id_prefix(name)} here.{weighed}")

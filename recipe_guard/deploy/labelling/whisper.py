@@ -47,7 +47,7 @@ class _Window:
     def edges(self) -> Samples:
         """In seconds: its start, and the middle of each gap."""
         ends = np.cumsum([len(each) + _GAP_SAMPLES for each in self.utterances]) - _GAP_SAMPLES // 2
-        return np.array([0, *ends], np.float32) / SAMPLE_RATE
+        return (np.array([0, *ends]) / SAMPLE_RATE).astype(np.float32)
 
 
 def _fill_windows(utterances: Sequence[Samples]) -> Iterator[_Window]:
