@@ -151,7 +151,7 @@ def _on_language_model(facts: Facts, score: Score) -> Iterator[str]:
         near_misses = f", and the CER is only {score.result['cer']:.1f}%" * (score.result["cer"] < score.rate.percent)
         yield (
             f"No language model was used{near_misses}. One needs no training: decode again with --stage 2 --lm TEXT, "
-            "where TEXT has some million words like those that are spoken."
+            "where TEXT has millions of words like those that are spoken."
         )
     elif min(used) >= _NOTABLE_OOV_PERCENT:
         yield f"The language model lacks {min(used):.1f}% of the words of {score.split}. Give --lm more text."

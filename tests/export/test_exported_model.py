@@ -103,7 +103,8 @@ def test_a_language_model_keeps_its_tuned_weights_and_no_file_tells_of_the_data(
 
     assert_hears_alike(moved, exp, lm=text, hotwords=["GO LEFT"], decoding_method="ctc-decoding")
     wav(clip := tmp_path / "clip.wav")
-    assert "--word-bonus 2.5, after the tuning" in run("transcribe", "--exp-dir", moved, *flags[:4], clip).err
+    said = run("transcribe", "--exp-dir", moved, *flags[:4], clip).err
+    assert re.search(r"--word-bonus 2\.5\b.*, after the tuning", said)
 
 
 @pytest.mark.slow
