@@ -127,7 +127,7 @@ def _on_data(facts: Facts, losses: _Losses | None) -> Iterator[str]:
     if words and words.is_too_small:
         evidence.append(str(words))
     elif hours and not is_plenty:
-        evidence.append(f"Train has only {hours:.2g} hours.")
+        evidence.append(f"Train has only {hours:.3g} hours.")
     if evidence:
         remedies = [MORE_DATA] if is_plenty or facts.is_finetuned else [PRETRAINED_START, MORE_DATA]
         yield " ".join(evidence + remedies)
