@@ -72,6 +72,22 @@ def test_auto_keeps_a_tokenizer_of_the_size_that_earlier_releases_asked_for(data
     assert "--vocab-size auto is" in run("bpe", "--data-dir", data).err
 
 
+def test_auto_keeps_that_tokenizer_when_the_folder_has_moved(tmp_path):
+    words = ["".join(letters) for letters in itertools.product("BDGK", "AEIO", "LMNRST", "AEIO", "PTKS")]
+    train = speech_dir(tmp_path / "train", 4)
+    ids = [line.split()[0] for line in (train / "text").read_text().splitlines()]
+    (train / "text").write_text("".join(f"{name} {' '.join(words[n::4])}\n" for n, name in enumerate(ids)))
+
+    def tokenizer_of(data, *flags):
+        for stage in (("import", "--train", train), ("fbank",), ("bpe", *flags)):
+            run(*stage, "--data-dir", data)
+        return (data / "lang_bpe/bpe.model").read_bytes()
+
+    earlier = tokenizer_of(tmp_path / "old", "--vocab-size", 500)
+    assert tokenizer_of((tmp_path / "old").rename(tmp_path / "moved")) == earlier
+    assert tokenizer_of(tmp_path / "new") != earlier
+
+
 def test_the_vocabulary_shrinks_to_what_the_text_supports(data):
     log = run("bpe", "--data-dir", data, "--vocab-size", 4000).err
     size = len(Tokenizer.load(data / "lang_bpe/bpe.model"))

@@ -49,7 +49,7 @@ def run_bpe(
     # auto adds nothing to the fingerprint, so that a folder prepared without --tokens keeps its tokenizer.
     choice = [] if tokens == "auto" else [tokens, *alphabet]
     if not vocab_size and Stage(data, "bpe", cuts, ICEFALLS_VOCAB_SIZE, *choice).last_ran_on_these_inputs:
-        vocab_size = ICEFALLS_VOCAB_SIZE  # as earlier releases prepared every folder. Their runs need that tokenizer
+        vocab_size = ICEFALLS_VOCAB_SIZE  # auto would keep that tokenizer, so there is nothing to do
     stage = Stage(data, "bpe", cuts, file_digest(supplied) if supplied else vocab_size, *choice)
 
     def work() -> None:
@@ -59,7 +59,8 @@ def run_bpe(
         if supplied:
             tokenizer = Tokenizer.load(supplied)
         else:
-            tokenizer = with_alphabet(words, alphabet) or choose_and_train(texts, words, tokens, vocab_size)
+            so_far = data.bpe_model.read_bytes() if data.bpe_model.is_file() else b""
+            tokenizer = with_alphabet(words, alphabet) or choose_and_train(texts, words, tokens, vocab_size, so_far)
         stage.begin(data.lang)
         for split, table in tables.items():
             changed = _examine(split, table, tokenizer)

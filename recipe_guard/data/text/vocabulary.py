@@ -46,8 +46,10 @@ _SPECIAL_PIECE = regex.compile(r"<.+>")  # <blk>, or a byte
 _NOTABLE_UNKNOWN_SHARE = 0.01  # of the characters
 
 
-def choose_and_train(texts: Sequence[str], words: Counter[str], tokens: str, vocab_size: int | None) -> Tokenizer:
-    """`words` counts those of `texts`, and `tokens` is auto, bpe or char."""
+def choose_and_train(
+    texts: Sequence[str], words: Counter[str], tokens: str, vocab_size: int | None, model_so_far: bytes = b""
+) -> Tokenizer:
+    """`words` counts those of `texts`, and `tokens` is auto, bpe or char. `model_so_far` is the folder's bpe.model."""
     share = unspaced_share(texts)
     lacks_spaces = share >= 0.5 or _are_run_together(words, len(texts))
     if tokens == "char" or (tokens == "auto" and lacks_spaces):
@@ -57,7 +59,7 @@ def choose_and_train(texts: Sequence[str], words: Counter[str], tokens: str, voc
             f"{reason} character is a token: {len(tokenizer):,} in all. --vocab-size applies only to --tokens bpe."
         )
         return tokenizer
-    tokenizer = train_tokenizer(words, vocab_size, merge_unspaced=tokens == "bpe" or share < NOTABLE_SHARE)
+    tokenizer = train_tokenizer(words, vocab_size, tokens == "bpe" or share < NOTABLE_SHARE, model_so_far)
     if lacks_spaces and (uses := sum(map(len, tokenizer.encode(texts))) / len(tokenizer)) < _FEWEST_USES_OF_A_PIECE:
         log.warning(
             f"The text has no spaces, and uses each of the {len(tokenizer):,} pieces only {uses:.1f} times on average: "
@@ -90,7 +92,9 @@ def _are_run_together(words: Counter[str], transcripts: int) -> bool:
     return len(characters) > _LONGEST_MEAN_WORD * len(words) or cased < len(characters) / 2
 
 
-def train_tokenizer(words: Counter[str], vocab_size: int | None, merge_unspaced: bool = True) -> Tokenizer:
+def train_tokenizer(
+    words: Counter[str], vocab_size: int | None, merge_unspaced: bool = True, model_so_far: bytes = b""
+) -> Tokenizer:
     """BPE. Without `merge_unspaced`, each character of a script without spaces stays a piece of its own."""
     pieces = _trainable(words)
     characters = sorted({character for piece in pieces for character in piece})
@@ -98,13 +102,17 @@ def train_tokenizer(words: Counter[str], vocab_size: int | None, merge_unspaced:
     pieces.update(character for character in characters if character in "".join(SPECIAL_PIECES))
     smallest = len(SPECIAL_PIECES) + len(characters) + 1
     single = [] if merge_unspaced else UNSPACED_CHARACTER.findall("".join(characters))
-    tokenizer = _train(
-        pieces,
-        model_type="bpe",
-        vocab_size=max(vocab_size, smallest) if vocab_size else _suitable_size(words, smallest),
-        required_chars="".join(sorted(set(characters) - set(single))),
-        user_defined_symbols=single,
-    )
+    required = "".join(sorted(set(characters) - set(single)))
+
+    def of_size(size: int) -> Tokenizer:
+        size = max(size, smallest)
+        return _train(pieces, model_type="bpe", vocab_size=size, required_chars=required, user_defined_symbols=single)
+
+    # Earlier releases gave every folder that size. Their runs need the same tokenizer, after a move or an upgrade too.
+    if not vocab_size and model_so_far and (usual := of_size(ICEFALLS_VOCAB_SIZE)).model == model_so_far:
+        tokenizer = usual
+    else:
+        tokenizer = of_size(vocab_size or _suitable_size(words, smallest))
     if not vocab_size:
         log.info(f"For {plural(words.total(), 'word')}, --vocab-size auto is {len(tokenizer):,}.")
     elif vocab_size < smallest:
