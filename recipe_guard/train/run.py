@@ -217,7 +217,7 @@ class Run:
         options, automatic = self.options, self._plan.schedule(self._steps_per_epoch)
         given = {name: value for name in _SCHEDULE_OPTIONS if (value := getattr(options, name)) is not None}
         self.num_epochs = options.num_epochs or self._plan.epochs
-        given["last_epoch"] = max(self.num_epochs, self._plan.epochs)
+        given["last_epoch"] = max(self.num_epochs, (stored or {}).get("last_epoch", automatic.last_epoch))
         self.schedule = Schedule(**(stored or asdict(automatic)) | given)
         self.rollback.peak_rate = self.schedule.base_lr
         self._provenance.chosen = {name: getattr(self.schedule, name) for name in _SCHEDULE_OPTIONS}

@@ -10,3 +10,4 @@ perturb_speed=true
 size=tiny
 num_epochs=28
 max_duration=30
+train_flags=(--lr-epochs 7)
