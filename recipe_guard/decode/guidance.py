@@ -50,9 +50,9 @@ class Guidance:
         if options.hotwords:
             guidance.hotwords = Hotwords.load(options.hotwords, speller, options.context_score)
         if options.lm:
-            exported, exp_dir = Experiment(folder_of(exp_dir)).read(EXPORTED_TUNINGS), results_folder(exp_dir)
+            exported = Experiment(folder_of(exp_dir)).read(EXPORTED_TUNINGS)
             source = _training_text(exp_dir, data) if options.lm == TRAINING_TEXT else Path(options.lm)
-            guidance.lm = LanguageModel.load(source, options.lm_order, speller, exp_dir)
+            guidance.lm = LanguageModel.load(source, options.lm_order, speller, results_folder(exp_dir))
             guidance.exported_tunings = exported.get(guidance.lm.folder.name, {})
         return guidance
 
@@ -115,14 +115,14 @@ class Guidance:
 
 def _training_text(exp_dir: Path, data: DataDir | None) -> Path:
     """A copy stays with the model, which may be used where its data is not."""
-    path = exp_dir / "lm" / "train.txt"
+    path = results_folder(exp_dir) / "lm" / "train.txt"
     if data:
         cuts = read_jsonl(data.prepared(data.cuts("train")))
         text = "".join(" ".join((text_of(cut) or "").split()) + "\n" for cut in cuts).encode()
         if path.exists() and (earlier := path.read_bytes()) != text:  # every rank does this, so no lock will do
             write_bytes(path.with_name(f"train-{file_digest(path)}.txt"), earlier)
         write_bytes(path, text)
-    elif not path.exists() and Experiment(exp_dir).is_export():
+    elif not path.exists() and Experiment(folder_of(exp_dir)).is_export():
         raise UsageError(
             f"--lm train needs the training transcripts, and {exp_dir} is an export, which holds none. Give --lm a "
             "text file. lm/train.txt of its experiment gets the weights that were tuned there."

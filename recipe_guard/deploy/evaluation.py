@@ -85,8 +85,10 @@ def evaluate(
             run_import(own.data, {own.name: source}, replace(reading, normalize_case=case), pool, _NO_BUDGET, role)
             return [reference.text for reference in read_references(own.data.references(own.name)).values()]
 
-        is_auto = reading.normalize_case == "auto"
-        texts = _in_the_models_form(own, tokenizer.alphabet, texts_in) if is_auto else texts_in(reading.normalize_case)
+        if reading.normalize_case == "auto":
+            texts = _in_the_models_form(own, folder_of(folders.exp_dir), tokenizer.alphabet, texts_in)
+        else:
+            texts = texts_in(reading.normalize_case)
         run_fbank(own.data, FbankOptions(allow_pipes=reading.audio.allow_pipes), pool, _NO_BUDGET)
         if not tokenizer.is_byte_level:
             warn_of_unknown_characters(own.name, texts, tokenizer.alphabet)
@@ -102,10 +104,10 @@ def evaluate(
 
 
 def _in_the_models_form(
-    own: EvaluationSet, alphabet: list[str], texts_in: Callable[[str | None], list[str]]
+    own: EvaluationSet, model_dir: Path, alphabet: list[str], texts_in: Callable[[str | None], list[str]]
 ) -> list[str]:
     """A corpus that came normalised was trained on as it is. New text is normalised only if the model needs that."""
-    if (case := trained_normalization(own.exp_dir, alphabet)) or not (case := suitable_normalization(alphabet)):
+    if (case := trained_normalization(model_dir, alphabet)) or not (case := suitable_normalization(alphabet)):
         return texts_in(case)
     if not (decided := own.data.root / ".normalized").exists():  # or each run would import twice
         lacking = unknown_characters(texts := texts_in(None), alphabet)

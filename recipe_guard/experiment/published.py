@@ -21,7 +21,7 @@ from recipe_guard.common.feasibility import WAV2VEC2_SUBSAMPLING
 from recipe_guard.common.features import FRAME_SAMPLES, SAMPLE_RATE
 from recipe_guard.common.files import Json, read_json
 from recipe_guard.experiment import icefall_repository
-from recipe_guard.experiment.folder import EXPORT_RECORD
+from recipe_guard.experiment.folder import EXPORT_RECORD, Experiment
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +89,11 @@ def folder_of(exp_dir: Path) -> Path:
 
 
 def results_folder(exp_dir: Path) -> Path:
-    """Where a command writes what it makes with a model: beside it, but never into Hugging Face's cache."""
-    name = str(exp_dir) if is_hub_id(exp_dir) else hub_id(exp_dir)
-    return Path(f"exp-{name.replace('/', '--')}") if name else exp_dir
+    """Where a command writes what it makes with a model. Not into Hugging Face's cache, nor into an export."""
+    if name := str(exp_dir) if is_hub_id(exp_dir) else hub_id(exp_dir):
+        return Path(f"exp-{name.replace('/', '--')}")
+    is_handed_over = Experiment(exp_dir).is_export()  # and results hold transcripts and paths
+    return Path(f"{exp_dir.resolve()}-results") if is_handed_over else exp_dir
 
 
 def hub_id(folder: Path) -> str | None:

@@ -111,11 +111,29 @@ def test_a_language_model_keeps_its_tuned_weights_and_no_file_tells_of_the_data(
 def test_evaluate_scores_it_and_says_what_it_cannot_check(exported, moved, prepared):
     done = run("evaluate", "--exp-dir", moved, "--test", prepared.parent / "test", "--world-size", 2)
     assert done.out.count("not fully checked for leaks") == 2
-    for result in moved.glob("decode/*/*"):
+    results = list(moved.with_name("model-results").glob("decode/*/*"))
+    assert len(results) == 2
+    for result in results:
         assert (result / "hyp.txt").read_text() == (exported / "decode/test" / result.name / "hyp.txt").read_text()
-    added = {f"/{path.name}" for path in moved.iterdir() if not (exported / "export" / path.name).exists()}
-    assert "/decode" in added <= set((moved / ".gitignore").read_text().split())
     assert "is an export already" in run("export", "--exp-dir", moved, code=2).err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_downloaded", [False, True])
+def test_evaluate_reads_its_text_json_and_writes_nothing_into_it(older, tmp_path, is_downloaded):
+    (cache := tmp_path / "models--acme--ears/snapshots").mkdir(parents=True)
+    export = older.rename(cache / "0") if is_downloaded else older
+    write_json(export / "text.json", {"normalize_text": "lower"})  # which its tokenizer does not suggest
+    before, calls = sorted(export.rglob("*")), speech_dir(tmp_path / "calls", 1)
+    (text := tmp_path / "lm.txt").write_text("GO RIGHT\n")
+    done = run("evaluate", "--exp-dir", export, "--test", calls, "--nj", 1, cwd=tmp_path)
+    write_json(export / "text.json", {"normalize_text": "upper"})
+    with chdir(tmp_path):
+        Recognizer(export, lm=text)
+    assert "was trained with --normalize-text lower" in done.err
+    assert sorted(export.rglob("*")) == before
+    results = tmp_path / ("exp-acme--ears" if is_downloaded else "older-results")
+    assert {"decode", "evaluate", "lm"} <= {path.name for path in results.iterdir()}
 
 
 @pytest.mark.slow

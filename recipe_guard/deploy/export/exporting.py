@@ -34,8 +34,8 @@ from recipe_guard.experiment.folder import Experiment
 log = logging.getLogger(__name__)
 
 _TAIL_SECONDS = 0.3  # of silence after the last full chunk, as the checkpoint gets when it decodes
-# What other commands and a failed export add to the folder has transcripts and paths. git and `hf upload` skip it.
-_NOT_FOR_UPLOAD = ("/decode", "/evaluate", "/lm", "/log", f"/{FAILED_FOLDER}", "/report.html", ".lock", "*~")
+# What a failed export or a report adds to the folder has transcripts and paths. git and `hf upload` skip it.
+_NOT_FOR_UPLOAD = (f"/{FAILED_FOLDER}", "/report.html", ".lock", "*~")
 
 Split = tuple[DataDir, str]
 
