@@ -43,6 +43,13 @@ def test_own_data_is_decoded_once_under_its_own_name(prepared, exp):
     assert [path.name for path in exp.glob("recogs-*")] == ["recogs-test.txt"]
 
 
+def test_a_models_labels_are_neither_test_nor_dev(data, exp, tmp_path):
+    for split in ("dev", "test"):
+        spoil(data, split, n1=lambda cut, _: cut.update(id="talk-model-labelled"))
+    assert "talk-model-labelled is one of a model's labels" in decode(data, exp, code=2).err
+    assert "talk-model-labelled is one of a model's labels" in train_toy(data, tmp_path / "new", code=2).err
+
+
 def test_evaluate_hears_what_the_script_heard(prepared, exp):
     decode(prepared, exp)
     run("evaluate", "--exp-dir", exp, "--icefall-recipe", TOY, "--test", prepared.parent / "test", "--nj", 1)

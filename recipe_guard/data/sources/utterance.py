@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from recipe_guard.common.errors import UsageError
 from recipe_guard.common.faults import Verdict, rejected, repaired
 from recipe_guard.common.files import Json
 from recipe_guard.data.audio.locations import AudioSource
@@ -134,3 +135,12 @@ def row_id(source: str) -> str:
     """For a row that has nothing else to be known by."""
     file, _, number = source.rpartition(":")
     return as_id(f"{stem_of(file)}-{number}")
+
+
+def refuse_models_label(name: str, source: str) -> None:
+    """For an utterance of a dev or a test set."""
+    if MODEL_LABELLED in name:
+        raise UsageError(
+            f"{source}: {name} is one of a model's labels, and a score against those would not say how good a model "
+            f"is. Use them only for training. If a person has corrected the text, take {MODEL_LABELLED} out of the ids."
+        )

@@ -41,7 +41,7 @@ from recipe_guard.data.references import Reference, write_references
 from recipe_guard.data.sources.formats import read_source
 from recipe_guard.data.sources.lhotse_cuts import adopt_cut
 from recipe_guard.data.sources.stored_features import drop_other_features
-from recipe_guard.data.sources.utterance import MODEL_LABELLED, Utterance, judge_span
+from recipe_guard.data.sources.utterance import Utterance, judge_span, refuse_models_label
 from recipe_guard.data.stages.stage import Stage, Tolerance, claim, refuse_as_inputs, refuse_theirs
 from recipe_guard.data.text.normalize import is_turkish, normalize
 from recipe_guard.data.text.vocabulary import warn_of_unlike_corpora
@@ -172,13 +172,9 @@ def _claim_outputs(data: DataDir, sources: dict[str, Path]) -> None:
 
 def _read(source: Path, split: str, corpus: str, options: ImportOptions, data: DataDir) -> list[Utterance]:
     utterances = read_source(source, options, unpack_to=data.decoded_audio.resolve(), split=split)
-    if split != "train" and (labelled := next((each for each in utterances if each.is_model_labelled), None)):
-        raise UsageError(
-            f"{labelled.source}: {labelled.id} is one of a model's labels, and a score against those would not say how "
-            f"good a model is. Use {source} only for --train. If a person has corrected its text, take "
-            f"{MODEL_LABELLED} out of the ids."
-        )
     for utterance in utterances:
+        if split != "train":
+            refuse_models_label(utterance.id, utterance.source)
         _judge_commands(utterance, options.audio.allow_pipes)
     roots = search_roots(source if source.is_dir() else source.parent, options.audio_root)
     drop_other_features(source, utterances, options.audio, partial(adopt_cut, roots=roots))

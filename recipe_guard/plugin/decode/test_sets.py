@@ -12,6 +12,7 @@ from lhotse import CutSet
 
 from recipe_guard.common.files import Json
 from recipe_guard.data.layout import DataDir
+from recipe_guard.data.sources.utterance import refuse_models_label
 from recipe_guard.decode.test_sets import leaks_of
 from recipe_guard.plugin.script.manifests import Manifest, source_of
 from recipe_guard.scoring import error_rates
@@ -68,6 +69,7 @@ class ScriptTestSets:
         self._just_read.append(coverage)
         seen = set()
         for cut in itertools.chain.from_iterable(map(_one_for_each_supervision, cuts)):
+            refuse_models_label(str(cut.id), source_of(cut) or coverage.name)
             if cut.id in seen:
                 coverage.repeated.add(cut.id)
             elif not cut.supervisions or not isinstance(cut.supervisions[0].text, str):

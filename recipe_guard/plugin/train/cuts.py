@@ -20,11 +20,20 @@ from recipe_guard.common.limits import Limits
 from recipe_guard.common.mixture import Mixture, shuffled
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import lasting_rejections
+from recipe_guard.data.sources.utterance import refuse_models_label
 from recipe_guard.guards.cut_filter import CutFilter
 from recipe_guard.guards.event_log import EventLog
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.plugin.options import ExecOptions
-from recipe_guard.plugin.script.manifests import Manifest, Predicate, ShuffledLines, goes_by_length, keep_all, source_of
+from recipe_guard.plugin.script.manifests import (
+    Manifest,
+    Predicate,
+    ShuffledLines,
+    goes_by_length,
+    keep_all,
+    source_of,
+    split_of,
+)
 from recipe_guard.plugin.script.patching import Script
 from recipe_guard.plugin.train.run_state import RunState
 from recipe_guard.runtime.failures import describe
@@ -75,7 +84,7 @@ class ScriptCuts:
     def read(self, name: str, cuts: CutSet) -> CutSet:
         if isinstance(cuts.data, ShuffledLines):
             self.mixed.add(cuts.data)
-        valid = CutSet(Manifest(cuts, functools.partial(self._valid, getattr(cuts.data, "path", None))))
+        valid = CutSet(Manifest(cuts, functools.partial(self._valid, name, getattr(cuts.data, "path", None))))
         return valid if cuts.is_lazy else valid.to_eager()
 
     def counted(self, predicate: Predicate) -> Predicate:
@@ -115,9 +124,12 @@ class ScriptCuts:
         ledgers = sorted(DataDir(limits.parent).ledger("train").parent.glob("*.jsonl")) if limits else []
         return digest(limits and list(map(file_digest, [limits, *ledgers])), tokenizer and tokenizer.fingerprint)
 
-    def _valid(self, path: Path | None, cuts: Iterable[Any]) -> Iterator[Any]:
+    def _valid(self, name: str, path: Path | None, cuts: Iterable[Any]) -> Iterator[Any]:
         rejections, seen = self._rejections(path), set[int]()
+        is_held_out = split_of(name) != "train"
         for cut in cuts:
+            if is_held_out:
+                refuse_models_label(str(cut.id), source_of(cut) or name)
             self._filter.rejected_before = rejections  # manifests may be read in turns
             is_repeat = hash(cut.id) in seen
             if path and not self.mixed.is_drawing:  # a script, too, may repeat a whole set to give it weight
