@@ -9,7 +9,7 @@ from recipe_guard.common.errors import RecipeError
 from recipe_guard.common.files import Json
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.experiment import checkpoints
-from recipe_guard.experiment.checkpoints import Average
+from recipe_guard.experiment.checkpoints import Average, Checkpoint
 from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.experiment.published import locate
@@ -53,7 +53,14 @@ def _first_weights(experiment: Experiment, record: Json) -> Average | None:
     finetuning = Finetuning(locate(path if path.exists() else record.get("hub_id", path)))
     if not experiment.provenance().started_from(finetuning.base(experiment.root) or {}):
         raise RecipeError(f"{finetuning.finetune_from} holds other weights now.")
+    if _is_causal(last) != _is_causal(checkpoints.peek(finetuning.checkpoint)):
+        raise RecipeError("Only one of the two is causal, so its weights would not give its own words here.")
     return finetuning.average()
+
+
+def _is_causal(checkpoint: Checkpoint) -> bool:
+    """Of our Conformer, which has the same weights either way."""
+    return bool(checkpoint.get("model_settings", {}).get("causal"))
 
 
 def _whole_heads(heads: tuple[str, ...], lacking: Collection[str]) -> tuple[str, ...]:

@@ -15,8 +15,11 @@ from commands import run, start, wait_until
 from speech import spoken
 
 from recipe_guard import RecipeError, Recognizer, Transcript
-from recipe_guard.common.files import read_json
+from recipe_guard.common.files import read_json, write_json
 from recipe_guard.decode.options import METHODS
+from recipe_guard.deploy.base_model import wind_back
+from recipe_guard.deploy.loading import load_model
+from recipe_guard.experiment.finetuning import Finetuning
 
 PAUSE = np.random.default_rng(0).normal(0, 0.002, 2 * RATE)
 TWO_UTTERANCES = np.concatenate([speak("GO LEFT"), PAUSE, speak("STOP YES RIGHT")])
@@ -139,6 +142,14 @@ def test_pieces_come_in_any_form_and_a_bad_one_costs_nothing(recognizer):
 def test_a_model_that_is_not_causal_says_how_to_train_one():
     with pytest.raises(RecipeError, match="-- --causal true"):
         Recognizer(WORDS_MODEL / "exp").stream()
+
+
+def test_a_base_that_is_not_causal_is_not_scored_as_if_it_were(exp, tmp_path):
+    tuned = causal_words_model(tmp_path / "tuned")
+    model = load_model(tuned)
+    for base, is_scored in ((exp, True), (WORDS_MODEL / "exp", False)):
+        write_json(tuned / "made_from.json", {"base": Finetuning(base).base(tuned)})
+        assert bool(wind_back(model, tuned)) == is_scored
 
 
 @pytest.mark.slow
