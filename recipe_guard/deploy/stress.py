@@ -17,14 +17,13 @@ from torch import Tensor
 from recipe_guard.common.console import plural, progress
 from recipe_guard.common.features import NUM_MEL_BINS, SAMPLE_RATE
 from recipe_guard.common.files import Json, digest
-from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.audio.waveform import Waveform, open_cut
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import audio_sources, shar_origin
 from recipe_guard.data.layout import DataDir
 from recipe_guard.decode.front_end import FrontEnd
 from recipe_guard.decode.test_sets import Failure, Workers
-from recipe_guard.loading.augmentation.bands import BAND_HERTZ, filtered, looped, power_of
+from recipe_guard.loading.augmentation.bands import BAND_HERTZ, Floats, filtered, looped, power_of
 from recipe_guard.loading.augmentation.conditions import Background, Conditions
 from recipe_guard.scoring.coverage import Coverage
 from recipe_guard.scoring.error_rates import ErrorRate
@@ -37,17 +36,17 @@ _MOST_NOISE_CLIPS = 100
 _PIECE_SAMPLES = 300 * SAMPLE_RATE  # a longer recording is changed piece by piece, in bounded memory
 
 
-def _pink(rng: Generator) -> Samples:
+def _pink(rng: Generator) -> Floats:
     return filtered(rng.standard_normal(len(_SECONDS)), -3 * _OCTAVES)
 
 
-def _hum(rng: Generator) -> Samples:
+def _hum(rng: Generator) -> Floats:
     """Of the mains, over a fan."""
     buzz = sum(np.sin(2 * np.pi * (50 * order * _SECONDS + rng.random())) / order for order in range(1, 40))
     return np.asarray(buzz + 0.1 * filtered(rng.standard_normal(len(_SECONDS)), -6 * _OCTAVES))
 
 
-def _struck(rng: Generator, count: int, seconds: float, partials: Sequence[float]) -> Samples:
+def _struck(rng: Generator, count: int, seconds: float, partials: Sequence[float]) -> Floats:
     """Things that each ring at a pitch of their own."""
     sound, times = np.zeros(len(_SECONDS)), _SECONDS[: round(6 * seconds * SAMPLE_RATE)]
     for start in rng.integers(len(sound), size=count):
@@ -59,18 +58,18 @@ def _struck(rng: Generator, count: int, seconds: float, partials: Sequence[float
 
 @dataclass(frozen=True)
 class _Noise:
-    make: Callable[[Generator], Samples]
+    make: Callable[[Generator], Floats]
     may_have_words = False
 
-    def samples(self, count: int, place: float) -> Samples:
+    def samples(self, count: int, place: float) -> Floats:
         return looped(_clip_of(self), count, place)
 
-    def power(self, frames: int, place: float) -> Samples:
+    def power(self, frames: int, place: float) -> Floats:
         return looped(power_of(_clip_of(self)), frames, place)
 
 
 @cache
-def _clip_of(noise: _Noise) -> Samples:
+def _clip_of(noise: _Noise) -> Floats:
     return noise.make(np.random.default_rng(0)).astype(np.float32)
 
 
@@ -81,7 +80,7 @@ class _Shoebox:
     metres: tuple[float, float, float]
     reflection: float  # the share of the amplitude that a wall gives back
 
-    def response(self) -> Samples:
+    def response(self) -> Floats:
         speaker, microphone, orders = (0.27, 0.31, 0.55), (0.62, 0.58, 0.42), np.arange(-40, 41)
         along_each_axis = (
             size * (orders + np.where(orders % 2, 1 - source, source) - listener)
@@ -96,7 +95,7 @@ class _Shoebox:
 
 _RAIN = partial(_struck, count=1500, seconds=0.003, partials=(1, 3.1))
 _BELLS = partial(_struck, count=16, seconds=0.25, partials=(1, 2.76, 5.4))
-NOISES = tuple(map(_Noise, (_pink, _hum, _RAIN, _BELLS)))
+NOISES = (_Noise(_pink), _Noise(_hum), _Noise(_RAIN), _Noise(_BELLS))
 ROOMS = (_Shoebox((4, 3.5, 2.6), 0.85), _Shoebox((7, 5, 3), 0.87), _Shoebox((12, 9, 4), 0.87))
 
 

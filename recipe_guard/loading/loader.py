@@ -176,7 +176,7 @@ def load_batches(
         if not (rows := plan[number]):
             return None
         cuts = [NamedCut(table.ids[r], table.seconds[r], table.source(r), partial(build, r)) for r in rows]
-        return load_batch(cuts, augmentation and augmentation.seeded_for(number, rows), guarded, features_of)
+        return load_batch(cuts, augmentation.seeded_for(number, rows) if augmentation else None, guarded, features_of)
 
     numbers: Any = range(len(plan))  # without a batch size, `collate_fn` gets one of them at a time
     return DataLoader(numbers, batch_size=None, collate_fn=load, **worker_options(num_workers, pin_memory))

@@ -220,7 +220,7 @@ class SharFeed:
 
     def _collate(self, cuts: list[Any], number: int) -> Batch:
         named = [_named(cut) for cut in cuts]
-        augment = self._augmentation and self._augmentation.seeded_for(number, [cut.id for cut in named])
+        augment = self._augmentation.seeded_for(number, [cut.id for cut in named]) if self._augmentation else None
         return load_batch(named, augment, self._loading.guarded, self._loading.front_end.of_shard)
 
 

@@ -1,7 +1,7 @@
 """The conditions in which an utterance is heard: drawn once, and applied to its fbank or to its waveform."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
@@ -12,9 +12,8 @@ from numpy.random import Generator
 from scipy.signal import fftconvolve
 
 from recipe_guard.common.features import NUM_MEL_BINS, SAMPLE_RATE
-from recipe_guard.data.audio.samples import Samples
 from recipe_guard.loading.augmentation import bands, synthetic
-from recipe_guard.loading.augmentation.bands import BAND_HERTZ
+from recipe_guard.loading.augmentation.bands import BAND_HERTZ, Floats
 from recipe_guard.loading.augmentation.synthetic import log_uniform, random_curve
 
 _FULL_SCALE = 32768
@@ -29,13 +28,13 @@ class Noise(Protocol):
     @property
     def may_have_words(self) -> bool: ...
 
-    def samples(self, count: int, place: float) -> Samples: ...
+    def samples(self, count: int, place: float) -> Floats: ...
 
-    def power(self, frames: int, place: float) -> Samples: ...
+    def power(self, frames: int, place: float) -> Floats: ...
 
 
-class Room(Protocol):
-    def response(self) -> Samples:
+class Room(Hashable, Protocol):
+    def response(self) -> Floats:
         """From the direct sound on."""
 
 
@@ -55,14 +54,14 @@ class Odds:
 class Background:
     noise: Noise
     place: float  # in the noise, from 0 to 1
-    colour: Samples  # in dB, for each band
+    colour: Floats  # in dB, for each band
     snr: float  # in dB
 
-    def power(self, frames: int, speech_power: float) -> Samples:
+    def power(self, frames: int, speech_power: float) -> Floats:
         power = self.noise.power(frames, self.place) * 10 ** (self.colour / 10)
         return power * self._scale(speech_power, bands.mean_power(power))
 
-    def samples(self, count: int, speech_power: float) -> Samples:
+    def samples(self, count: int, speech_power: float) -> Floats:
         samples = bands.filtered(self.noise.samples(count, self.place), self.colour)
         return samples * self._scale(speech_power, float(np.square(samples).mean())) ** 0.5
 
@@ -80,7 +79,7 @@ class Conditions:
     room: Room | None = None
     backgrounds: Sequence[Background] = ()
     # In dB, for each band: the gain, the microphone and the band's limits.
-    channel: Samples = field(default_factory=lambda: np.zeros(NUM_MEL_BINS, np.float32))
+    channel: Floats = field(default_factory=lambda: np.zeros(NUM_MEL_BINS, np.float32))
     is_rounded: bool = True  # to 16 bits
     is_reversed: bool = False
     is_replaced: bool = False  # the backgrounds take the place of the speech
@@ -103,7 +102,7 @@ class Conditions:
             backgrounds = [_draw_background(rng, noises, is_wordless, is_replaced) for _ in range(count)]
         if rng.random() < odds.room:
             choice = rooms if rooms and rng.random() < 0.5 else synthetic.ROOMS
-            room = choice[rng.integers(len(choice))]
+            room = choice[int(rng.integers(len(choice)))]
         channel = np.zeros(NUM_MEL_BINS, np.float32)
         if rng.random() < odds.gain:
             channel += rng.uniform(-40, 15) + random_curve(rng, 2)
@@ -126,16 +125,16 @@ class Conditions:
             is_wordless=is_wordless,
         )
 
-    def on_fbank(self, features: Samples, longest: int) -> Samples:
+    def on_fbank(self, features: Floats, longest: int) -> Floats:
         spoken, before, after = self._lay_out(len(features), longest)
         features = features[::-1] if self.is_reversed else features
         if self.speed != 1:
             features = _at_pitch(features[np.arange(spoken) * len(features) // spoken], self.speed)
         power = np.zeros((frames := before + spoken + after, NUM_MEL_BINS), np.float32)
         level = bands.mean_power(np.exp(features, out=power[before : before + spoken]))
-        noise = sum(background.power(frames, level) for background in self.backgrounds)
+        noise = sum((background.power(frames, level) for background in self.backgrounds), np.zeros_like(power))
         if self.is_replaced:
-            power[:], noise = noise, 0
+            power, noise = noise, np.zeros_like(noise)
         if self.room:
             direct, later = np.split(_echoes(self.room), [1])
             # In double precision, since a pause may have 1e-10 of a vowel's power.
@@ -148,16 +147,16 @@ class Conditions:
             power += _ROUNDING_VARIANCE * bands.hiss(frames, self.place)
         return np.asarray(np.log(power.clip(_LEAST_POWER, out=power), out=power))
 
-    def on_waveform(self, samples: Samples, longest: int) -> Samples:
+    def on_waveform(self, samples: Floats, longest: int) -> Floats:
         spoken, before, after = self._lay_out(len(samples), longest)
         level, length = float(np.square(samples).mean()), before + spoken + after
         samples = samples[::-1] if self.is_reversed else samples
         if spoken != len(samples):
             samples = soxr.resample(samples, SAMPLE_RATE, SAMPLE_RATE * spoken / len(samples), "LQ")[:spoken]
         sound = np.pad(samples, (before, length - before - len(samples)))
-        noise = sum(background.samples(length, level) for background in self.backgrounds)
+        noise = sum((background.samples(length, level) for background in self.backgrounds), np.zeros_like(sound))
         if self.is_replaced:
-            sound[:], noise = noise, 0
+            sound, noise = noise, np.zeros_like(noise)
         if self.room:
             sound = fftconvolve(sound, _response(self.room))[:length]
         sound = bands.filtered(sound + noise, self.channel)
@@ -183,14 +182,14 @@ def make_synthetic_sounds() -> None:
 def _draw_background(rng: Generator, recorded: Sequence[Noise], is_wordless: bool, is_alone: bool) -> Background:
     noise: Noise = synthetic.NOISES[rng.integers(len(synthetic.NOISES))]
     if recorded and rng.random() < 0.5:
-        other = recorded[rng.integers(len(recorded))]
+        other = recorded[int(rng.integers(len(recorded)))]
         noise = noise if is_wordless and other.may_have_words else other
     colour = random_curve(rng, 5) + (_draw_band(rng) if rng.random() < 0.4 else 0)
     snr = rng.uniform(-15, 15) if is_alone else rng.uniform(13 if noise.may_have_words else 3, 28)
     return Background(noise, rng.random(), colour, snr)
 
 
-def _draw_band(rng: Generator) -> Samples:
+def _draw_band(rng: Generator) -> Floats:
     """A telephone's 300 to 3,400 Hz lies well within what is drawn."""
     octaves_below = np.log2(rng.uniform(50, 450) / BAND_HERTZ).clip(0)
     octaves_above = np.log2(BAND_HERTZ / (rng.uniform(2800, 4000) if rng.random() < 0.8 else rng.uniform(4000, 7500)))
@@ -198,17 +197,19 @@ def _draw_band(rng: Generator) -> Samples:
     return np.asarray(-loss.clip(max=rng.uniform(40, 90)), np.float32)
 
 
-def _at_pitch(features: Samples, ratio: float) -> Samples:
+def _at_pitch(features: Floats, ratio: float) -> Floats:
     """With every frequency multiplied by `ratio`."""
-    sources = np.interp(BAND_HERTZ / ratio, BAND_HERTZ, numbers := np.arange(NUM_MEL_BINS))
-    return np.asarray(features @ (1 - np.abs(numbers[:, None] - sources)).clip(0).astype(np.float32))
+    sources = np.interp(BAND_HERTZ / ratio, BAND_HERTZ, np.arange(NUM_MEL_BINS))
+    below, above = features[:, np.floor(sources).astype(int)], features[:, np.ceil(sources).astype(int)]
+    return np.asarray(below + (above - below) * (sources % 1).astype(np.float32))
 
 
-def _response(room: Room) -> Samples:
+@lru_cache(maxsize=16)
+def _response(room: Room) -> Floats:
     response = room.response()
-    return np.asarray(response / np.linalg.norm(response), np.float32)
+    return np.asarray(response / np.square(response).sum() ** 0.5, np.float32)
 
 
 @lru_cache(maxsize=1024)
-def _echoes(room: Room) -> Samples:
+def _echoes(room: Room) -> Floats:
     return bands.echoes(_response(room))
