@@ -102,16 +102,19 @@ def test_confidence_falls_where_noise_hides_the_words(recognizer):
 
 def test_memory_does_not_hold_the_features_of_a_long_file(model, tmp_path):
     """numpy's memory is traced, and the features are numpy's."""
-    path, seconds = wav(tmp_path / "long.wav", np.tile(speak(), 800)[: 600 * RATE]), 600
-    loudness = []
-    tracemalloc.start()
-    try:
-        with open_waveform(path, RATE) as waveform:
-            assert max(map(len, read_chunks(model, waveform, loudness))) == 800
-        assert sum(map(len, loudness)) == 100 * seconds
-        assert tracemalloc.get_traced_memory()[1] < 100 * seconds * 80 * 4 / 2
-    finally:
-        tracemalloc.stop()
+
+    def peak(seconds):
+        path, loudness = wav(tmp_path / f"{seconds}.wav", np.tile(speak(), 800)[: seconds * RATE]), []
+        tracemalloc.start()
+        try:
+            with open_waveform(path, RATE) as waveform:
+                assert max(map(len, read_chunks(model, waveform, loudness))) == 800
+            assert sum(map(len, loudness)) == 100 * seconds
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(600) - peak(100) < 100 * 500 * 80 * 4 / 4
 
 
 @pytest.mark.parametrize("length", [1, 399, 479, 480, 481, 30 * RATE + 80, 50 * RATE])
