@@ -88,10 +88,14 @@ def compare(a: Path, b: Path, as_json: bool) -> None:
 def report(data_dir: Path, exp_dir: Path, failed_stage: str | None, max_rejected: float, allow_missing: bool) -> None:
     """Sum up a run, here and in EXP/report.html. It need not have finished."""
     from recipe_guard.data.layout import DataDir
+    from recipe_guard.experiment.folder import Experiment
+    from recipe_guard.experiment.published import results_folder
     from recipe_guard.report.facts import gather
     from recipe_guard.report.page import write_page
     from recipe_guard.report.verdict import judge, summarize
 
+    if Experiment(exp_dir).is_export():
+        exp_dir = results_folder(exp_dir)
     if failed_stage and any(map(is_locked, (data_dir, exp_dir, exp_dir / "decode", exp_dir / "export"))):
         raise RecipeError("Another run is under way in these folders, so its report is left as it is.")
     facts = gather(DataDir(data_dir), exp_dir, failed_stage)

@@ -20,6 +20,7 @@ from recipe_guard.common.features import FRAME_SAMPLES, FRAME_SECONDS, SAMPLE_RA
 from recipe_guard.data.audio.fbank import MARGIN_FRAMES
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.audio.waveform import as_floats, in_16_bits
+from recipe_guard.data.text.scripts import join_texts
 from recipe_guard.decode.live_search import LiveSearch
 from recipe_guard.decode.streaming import StreamingEncoder, last_chunks, output_frames
 from recipe_guard.decode.token_path import TokenPath
@@ -46,7 +47,7 @@ class TranscriptSoFar(Transcript):
 
     @cached_property
     def text(self) -> str:
-        return " ".join(each.text for each in self._parts() if each.text)
+        return join_texts(each.text for each in self._parts())
 
     @cached_property
     def words(self) -> list[Word]:

@@ -32,10 +32,10 @@ _IN_THE_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+$")
 _WEIGHTS = (re.compile(r"model(-\d+-of-\d+)?\.safetensors"), re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin"))
 _SETTINGS = re.compile(r"[^/]+\.json|merges\.txt")
 _OF_AN_EXPORT = re.compile(r"\w+\.(onnx|weights|safetensors|json|model|vocab)")
-_AUDIO_SETTINGS = ("preprocessor_config.json", "processor_config.json")
+_VOCABULARIES = ("vocab.json", "tokenizer.json")
 
 # As transformers calls them. XLS-R and MMS are of the type wav2vec2.
-_WAV2VEC2_KIN = ("wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech", "unispeech-sat")
+_WAV2VEC2_KIN = ("wav2vec2", "hubert", "wavlm", "unispeech", "unispeech-sat")
 _SPECIAL_TOKEN = re.compile(r"<.+>|\[.+\]")
 _BLANK, _SPACE = "<blk>", "\u2581"  # as our tokenizers write them
 
@@ -127,7 +127,7 @@ def require_wav2vec2(folder: Path) -> None:
     if (kind := config["model_type"]) not in _WAV2VEC2_KIN:
         remedy = " Whisper can teach one, with `recipe-guard label`." if kind == "whisper" else ""
         raise UsageError(f"{name} is of the type {kind}. Name a CTC model: {', '.join(_WAV2VEC2_KIN)}.{remedy}")
-    rate = config_of(folder, _AUDIO_SETTINGS[0]).get("sampling_rate", SAMPLE_RATE)
+    rate = config_of(folder, "preprocessor_config.json").get("sampling_rate", SAMPLE_RATE)
     if (
         rate != SAMPLE_RATE
         or config.get("add_adapter")
@@ -148,8 +148,7 @@ def alphabet_of(folder: Path) -> dict[str, int]:
     if any(isinstance(each, dict) for each in rows.values()):  # MMS has an alphabet for each language
         rows = rows.get(settings.get("target_lang", ""), {})
     characters = {token: row for token, row in rows.items() if not _SPECIAL_TOKEN.fullmatch(token)}
-    has_head = any(name.endswith("ForCTC") for name in config.get("architectures") or ())
-    if not has_head or {len(token) for token in characters} != {1}:
+    if not _has_ctc_head(config) or {len(token) for token in characters} != {1}:
         return {}
     if max(characters.values()) >= config.get("vocab_size", math.inf):
         raise UsageError(f"{folder / 'vocab.json'} has more tokens than the model's {config['vocab_size']} outputs.")
@@ -217,24 +216,32 @@ def _imported(package: str, what: str) -> Any:
     return importlib.import_module(package)
 
 
+def _has_ctc_head(config: Json) -> bool:
+    return any(name.endswith("ForCTC") for name in config.get("architectures") or ())
+
+
 def _weights_among(names: Collection[str]) -> list[str]:
     return next(filter(None, (sorted(filter(form.fullmatch, names)) for form in _WEIGHTS)), [])
 
 
 def _needed_files(names: Collection[str]) -> list[str]:
-    """No code, and the weights in one form only. The file that `_is_whole` looks for comes last."""
+    """No code, and the weights in one form only. The files that `_is_whole` looks for come last."""
     if EXPORT_RECORD in names:
         return [*filter(_OF_AN_EXPORT.fullmatch, set(names) - {EXPORT_RECORD}), EXPORT_RECORD]
     if _CONFIG not in names or not (weights := _weights_among(names)):
         return icefall_repository.needed_files(names)
-    return sorted([*weights, *filter(_SETTINGS.fullmatch, names)], key=lambda name: name in _AUDIO_SETTINGS)
+    return sorted([*filter(_SETTINGS.fullmatch, names), *weights], key=lambda name: name in _VOCABULARIES)
 
 
 def _is_whole(cached: Path) -> bool:
     """A download may have broken off, and another program may have wanted only some of the files."""
     if (cached / EXPORT_RECORD).exists():
         return True
-    if (cached / _CONFIG).exists() and weight_files(cached):
-        return any((cached / name).exists() for name in _AUDIO_SETTINGS)
+    if (config := config_of(cached)) and (weights := weight_files(cached)):
+        if (shard := re.search(r"-of-(\d+)", weights[0].name)) and len(weights) < int(shard[1]):
+            return False
+        if config.get("model_type") == "whisper":
+            return any((cached / name).exists() for name in _VOCABULARIES)
+        return (cached / "vocab.json").exists() or not _has_ctc_head(config)
     checkpoint = icefall_repository.checkpoint_in(cached)
     return bool(checkpoint and icefall_repository.tokenizer_of(checkpoint))

@@ -14,7 +14,7 @@ from recipe_guard.common.files import (
 from recipe_guard.common.history import HISTORY_FILE, TrainingRecord, read_history
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.text.word_counts import WordCounts
-from recipe_guard.deploy.export.record import CHECK_FILE, FAILED_FOLDER, RECORD_FILE, USUAL_FOLDER, ExportRecord
+from recipe_guard.deploy.export.record import CHECK_FILE, RECORD_FILE, USUAL_FOLDER, ExportRecord, failed_folders
 from recipe_guard.experiment.folder import Experiment
 from recipe_guard.report import DamagedFiles
 from recipe_guard.report.corpus import Corpus, read_corpus
@@ -102,7 +102,7 @@ class Export:
 def read_exports(exp_dir: Path, trained_until: float, damage: DamagedFiles) -> list[Export]:
     """The later one first."""
     exports = []
-    for folder in (exp_dir / USUAL_FOLDER / FAILED_FOLDER, exp_dir / USUAL_FOLDER):
+    for folder in (*failed_folders(exp_dir / USUAL_FOLDER), exp_dir / USUAL_FOLDER):
         if (folder / RECORD_FILE).exists():
             with damage.reading(folder / RECORD_FILE):
                 record = ExportRecord.read(folder)

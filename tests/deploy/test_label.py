@@ -122,12 +122,32 @@ def test_each_doubt_is_listed_with_its_reason_and_a_bad_file_costs_only_itself(t
     wav(tmp_path / "audio/nan.wav", np.insert(speak(), 100, np.nan), subtype="FLOAT")
     write_jsonl(DataDir(tmp_path).imported_cuts("train"), [{"id": "a", "supervisions": [{"text": "turn left"}]}])
 
-    with pytest.raises(RecipeError, match=r"2 of 9 recordings could not be used\. Kept"):
+    with pytest.raises(RecipeError, match=r"2 of 9 recordings could not be used in full\. Kept"):
         label(tmp_path / "audio", out := tmp_path / "out", data=tmp_path)
     codes = {row["id"]: row["code"] for row in read_jsonl(out / "left_out.jsonl") if row["code"] != "no_speech"}
     assert (codes.pop("broken"), codes.pop("nan")) == ("audio_unreadable", "bad_samples")
     assert codes == {name: name for name in answers if name != "kept"}
     assert table(out / "text") == {"kept-0000000-model-labelled": ["go", "left", "mister", "smith"]}
+
+
+def test_a_piece_that_fails_costs_only_itself_and_is_tried_again(tmp_path, monkeypatch):
+    audio = np.concatenate([speak("GO LEFT"), np.zeros(2 * RATE), speak("STOP YES RIGHT GO LEFT")])
+    source, out, real = wav(tmp_path / "talk.wav", audio), tmp_path / "out", TrainedTeacher.label
+
+    def failing_on_the_longer(teacher, utterances):
+        if max(map(len, utterances)) > len(speak("GO LEFT")) + 0.8 * RATE:
+            raise ValueError("too long")
+        return real(teacher, utterances)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainedTeacher, "label", failing_on_the_longer)
+        with pytest.raises(RecipeError, match=r"could not be used in full\. Kept .* decode_failed"):
+            label(source, out)
+    assert [own for *_, own in spans(out) if own != "no_speech"] == [["GO", "LEFT"], "decode_failed"]
+    record = read_json(out / "labels.json")
+    total = record["kept_seconds"] + sum(record["left_out_seconds"].values())
+    assert total == pytest.approx(len(audio) / RATE, abs=0.003)
+    assert "in 2 utterances" in label(source, out)
 
 
 def test_a_kaldi_directory_keeps_its_speakers_times_and_channels(tmp_path):

@@ -19,6 +19,7 @@ from recipe_guard.common.files import read_json, write_json
 from recipe_guard.decode.options import METHODS
 from recipe_guard.deploy.base_model import wind_back
 from recipe_guard.deploy.loading import load_model
+from recipe_guard.deploy.stream import TranscriptSoFar
 from recipe_guard.experiment.finetuning import Finetuning
 
 PAUSE = np.random.default_rng(0).normal(0, 0.002, 2 * RATE)
@@ -213,3 +214,8 @@ def test_standard_input_in_each_form_and_format(exp, tmp_path):
     assert [row.split()[4] for row in rows] == ["GO", "LEFT", "STOP", "YES", "RIGHT"]
     assert "Standard input is empty" in transcribe(exp, os.devnull, code=1).err
     assert "no other file" in transcribe(exp, os.devnull, tmp_path / "a.flac", code=2).err
+
+
+def test_utterances_are_joined_as_their_script_is_written():
+    utterances = [Transcript(text, []) for text in ("你好。", "走吧", "はい", "GO", "LEFT", "네", "가요", "ไม่", "ไป")]
+    assert TranscriptSoFar(utterances, 0, lambda: Transcript("", [])).text == "你好。走吧はい GO LEFT 네 가요 ไม่ไป"

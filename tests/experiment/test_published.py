@@ -3,7 +3,7 @@
 import pytest
 
 from recipe_guard.common.errors import UsageError
-from recipe_guard.experiment.published import hub_id, locate, model_type
+from recipe_guard.experiment.published import hub_id, locate, model_type, require_wav2vec2
 
 hub = pytest.importorskip("huggingface_hub")
 
@@ -55,6 +55,35 @@ def test_a_download_that_broke_off_is_finished(repository):
     hub.hf_hub_download("acme/ears", "config.json")
     repository += [*SETTINGS, "model.safetensors"]
     assert (locate("acme/ears") / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "absent"),
+    [
+        ('{"architectures": ["HubertForCTC"]}', "vocab.json"),
+        ('{"model_type": "whisper"}', "tokenizer.json"),
+        ('{"model_type": "hubert"}', "model-2-of-2.safetensors"),
+    ],
+)
+def test_a_cache_that_another_program_filled_is_completed(repository, tmp_path, config, absent):
+    repository += [*{*SETTINGS[:2], "model-1-of-2.safetensors", "model-2-of-2.safetensors", absent}]
+    for name in set(repository) - {absent}:
+        hub.hf_hub_download("acme/ears", name)
+    next(tmp_path.rglob("config.json")).write_text(config)
+    assert (locate("acme/ears") / absent).exists()
+
+
+def test_a_bare_encoder_is_found_again_without_the_hub(repository):
+    repository += ["config.json", "model.safetensors"]
+    folder = locate("acme/ears")
+    repository.clear()
+    assert locate("acme/ears") == folder
+
+
+def test_another_type_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "data2vec-audio"}')
+    with pytest.raises(UsageError, match="is of the type data2vec-audio"):
+        require_wav2vec2(tmp_path)
 
 
 def test_a_wrong_name_is_refused(repository, tmp_path):

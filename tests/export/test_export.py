@@ -13,8 +13,9 @@ import soxr
 from builders import RATE, cuts, features_gone, score, speak, spoil
 from commands import ROOT, prepare, run, script
 
-from recipe_guard.common.files import read_json, read_jsonl, write_jsonl
+from recipe_guard.common.files import read_json, read_jsonl, write_json, write_jsonl
 from recipe_guard.common.history import History
+from recipe_guard.deploy.export.exporting import _lm_tunings
 from recipe_guard.deploy.export.record import Comparison, Difference
 from recipe_guard.deploy.export.sherpa import SherpaProcess, Usage, Variant
 
@@ -135,7 +136,8 @@ def test_a_damaged_export_is_caught_and_the_good_one_kept(exported, exp, prepare
     flags = "--data-dir", prepared, "--int8", str("int8" in message).lower()
     assert re.search(message, export_copies(exported, exp, *flags, damage=damage, code=1).err)
     assert contents(exp / "export") == contents(exported / "export")
-    assert read_json(exp / "export/failed/export.json")["status"] == "failed"
+    assert read_json(exp / "export-failed/export.json")["status"] == "failed"
+    assert not any(path.is_dir() for path in (exp / "export").iterdir())
 
 
 @pytest.mark.slow
@@ -146,7 +148,7 @@ def test_the_report_tells_of_a_failed_changed_or_older_export(exported, exp, pre
     export_copies(exported, exp, "--data-dir", prepared, damage=shift_tokens, code=1)
     assert "The last export failed. test, transducer" in report()
     assert "The export failed.\n  test, transducer" in report("--failed-stage", "export")
-    difference = read_json(exp / "export/failed/export.json")["comparisons"][0]["differing"][0]
+    difference = read_json(exp / "export-failed/export.json")["comparisons"][0]["differing"][0]
     assert f"<bdi>{difference['sherpa_onnx']}</bdi>" in (exp / "report.html").read_text()
     shift_tokens(exp / "export")
     assert "tokens.txt has been changed" in report()
@@ -157,12 +159,14 @@ def test_the_report_tells_of_a_failed_changed_or_older_export(exported, exp, pre
 @pytest.mark.slow
 def test_run_sh_exports_and_replaces_all_of_an_earlier_export(exp, prepared, tmp_path):
     earlier = shutil.copytree(exp / "export", tmp_path / "failed", ignore=shutil.ignore_patterns(".lock"))
+    shutil.copytree(earlier, exp / "export-failed")
     earlier.rename(exp / "export/failed")
     (exp / "export/notes.txt").write_text("mine")
     flags = "--stage", 3, "--data-dir", prepared, "--suspects", "false", "--export", "true"
     assert "Export (exp/export): proven" in script("run.sh", *flags, cwd=tmp_path).out
     float32 = {name for name in MODEL_FILES if "int8" not in name}
     assert {path.name for path in (exp / "export").glob("[!.]*")} == {*float32, *OWN_FILES, "notes.txt"}
+    assert not (exp / "export-failed").exists()
     assert "12 of 12" in (exp / "report.html").read_text().partition('id="export"')[2]
 
 
@@ -238,3 +242,9 @@ def test_the_tolerance(precision, differing, utterances, changed, error_rate, fa
     counts, rates = (utterances, utterances - differing), (5.0, error_rate, 300, changed)
     comparison = Comparison("test", "ctc", precision, "wer", *counts, *rates, 1, 1, [Difference(*"abcd")] * differing)
     assert bool(comparison.problem(1.0)) == fails
+
+
+def test_a_downloaded_model_keeps_its_tuned_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_json(tmp_path / "exp-acme--ears/lm/graph/ctc-decoding.json", tuning := {"word_bonus": 2, "tuned_on": "dev"})
+    assert _lm_tunings(tmp_path / "models--acme--ears/snapshots/0") == {"graph": {"ctc-decoding": tuning}}

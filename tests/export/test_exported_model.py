@@ -131,9 +131,10 @@ def test_evaluate_reads_its_text_json_and_writes_nothing_into_it(older, tmp_path
     with chdir(tmp_path):
         Recognizer(export, lm=text)
     assert "was trained with --normalize-text lower" in done.err
+    run("report", "--exp-dir", export, cwd=tmp_path)
     assert sorted(export.rglob("*")) == before
     results = tmp_path / ("exp-acme--ears" if is_downloaded else "older-results")
-    assert {"decode", "evaluate", "lm"} <= {path.name for path in results.iterdir()}
+    assert {"decode", "evaluate", "lm", "report.html"} <= {path.name for path in results.iterdir()}
 
 
 @pytest.mark.slow

@@ -14,6 +14,12 @@ TAG = r"\[[\w-]+\]|<[\w/-]+>"  # such as [noise] and <UNK>
 UNSPACED_CHARACTER = regex.compile(f"[{UNSPACED}]")
 _STANDS_ALONE = rf"{UNSPACED}[\p{{P}}&&[\p{{ea=W}}\p{{ea=F}}]]"  # with their full-width punctuation
 _UNIT = regex.compile(rf"[{_STANDS_ALONE}]\p{{Inherited}}*|[^{_STANDS_ALONE}\u200b]+", regex.V1)
+_BREAK_WITHOUT_SPACE = regex.compile(rf"(?<=[{_STANDS_ALONE}]\p{{Inherited}}*)\n(?=[{_STANDS_ALONE}])", regex.V1)
+
+
+def join_texts(texts: Iterable[str]) -> str:
+    """With a space between two, except within a script without spaces."""
+    return str(_BREAK_WITHOUT_SPACE.sub("", "\n".join(filter(None, texts)))).replace("\n", " ")
 
 
 def split_units(text: str) -> list[str]:

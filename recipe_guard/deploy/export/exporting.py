@@ -24,18 +24,18 @@ from recipe_guard.deploy.export import sherpa
 from recipe_guard.deploy.export.card import CARD_FILE, ModelCard, Score
 from recipe_guard.deploy.export.comparing import DecodedTwice
 from recipe_guard.deploy.export.graphs import graphs_of, quantize, write_graph
-from recipe_guard.deploy.export.record import CHECK_FILE, FAILED_FOLDER, RECORD_FILE, ExportRecord
+from recipe_guard.deploy.export.record import CHECK_FILE, RECORD_FILE, ExportRecord, failed_folders
 from recipe_guard.deploy.export.sherpa import SherpaFailed, SherpaProcess, Usage, Variant
 from recipe_guard.deploy.leaks import find_leaks, find_training_data, training_fingerprint
 from recipe_guard.deploy.options import ExportOptions
 from recipe_guard.experiment.checkpoints import PORTABLE_FILE, save_portable
 from recipe_guard.experiment.folder import Experiment
+from recipe_guard.experiment.published import results_folder
 
 log = logging.getLogger(__name__)
 
 _TAIL_SECONDS = 0.3  # of silence after the last full chunk, as the checkpoint gets when it decodes
-# What a failed export or a report adds to the folder has transcripts and paths. git and `hf upload` skip it.
-_NOT_FOR_UPLOAD = (f"/{FAILED_FOLDER}", "/report.html", ".lock", "*~")
+_NOT_FOR_UPLOAD = (".lock", "*~")  # git and `hf upload` skip them
 
 Split = tuple[DataDir, str]
 
@@ -54,8 +54,8 @@ class Exporter:
 
     def run(self, out: OutputFolder, test_sets: Sequence[Split]) -> None:
         graphs = [name for variant in self._variants for name in variant.files.values()]
-        failed = OutputFolder(out.path / FAILED_FOLDER, set_aside=True)
-        for folder in (out, failed):
+        failed, failed_inside = (OutputFolder(path, set_aside=True) for path in failed_folders(out.path))
+        for folder in (out, failed_inside):
             folder.adopt("export", _listed_files(folder.path))
         out.check([*graphs, sherpa.TOKENS_FILE, sherpa.VOCABULARY_FILE, PORTABLE_FILE, CARD_FILE, RECORD_FILE])
         experiment, at_hand = Experiment(self._exp_dir), (data.root for data, _ in test_sets)
@@ -72,11 +72,12 @@ class Exporter:
                 record.problems.append(str(error))
             for caution in record.cautions():
                 log.warning(caution)
+            _remove_export(failed_inside)
             if record.problems:
                 record.write(staging)
                 with failed.writing("export", last=RECORD_FILE) as aside:
-                    staging.replace(aside)
-                raise RecipeError(_refusal(record, failed.path))
+                    shutil.copytree(staging, aside, dirs_exist_ok=True)  # it may be on another disk
+                raise RecipeError(_refusal(record, failed.path, out.path))
             card = ModelCard(self._model, experiment, training_data)
             card.write(
                 staging, record, list(self._scores(decoded_sets, training_data)), self._sherpa_onnx_lines(Path())
@@ -86,9 +87,7 @@ class Exporter:
         if experiment.epochs():  # and not a published model
             with suppress(OSError):  # it may be somebody else's
                 record.write(self._exp_dir, CHECK_FILE)
-        failed.remove("export")
-        if [path.name for path in failed.path.glob("*")] == [outputs.RECORD_FILE]:
-            shutil.rmtree(failed.path)
+        _remove_export(failed)
         click.echo(f"\nThe export is in {out.path}. In sherpa-onnx, for mono float32 samples at any rate:\n")
         click.echo(self._sherpa_onnx_lines(out.path))
 
@@ -157,6 +156,12 @@ class Exporter:
         return "\n\n".join(parts)
 
 
+def _remove_export(folder: OutputFolder) -> None:
+    folder.remove("export")
+    if [path.name for path in folder.path.glob("*")] == [outputs.RECORD_FILE]:
+        shutil.rmtree(folder.path)
+
+
 def _listed_files(folder: Path) -> dict[str, str]:
     """With their digests. An export of version 0.1.0 has no other record, and its graphs must not outlive it."""
     if (folder / outputs.RECORD_FILE).exists():
@@ -171,7 +176,7 @@ def _listed_files(folder: Path) -> dict[str, str]:
 def _lm_tunings(exp_dir: Path) -> Json:
     """The weights alone. A tuning also names the folder of its data."""
     tunings: Json = defaultdict(dict)
-    for path in sorted(exp_dir.glob("lm/*/*.json")):
+    for path in sorted(results_folder(exp_dir).glob("lm/*/*.json")):
         with suppress(RecipeError):  # decoding passes over a damaged one too
             tuning = read_json(path)
             numbers = {name: value for name, value in tuning.items() if isinstance(value, int | float)}
@@ -179,9 +184,9 @@ def _lm_tunings(exp_dir: Path) -> Json:
     return tunings
 
 
-def _refusal(record: ExportRecord, folder: Path) -> str:
+def _refusal(record: ExportRecord, folder: Path, out: Path) -> str:
     beyond = {each.precision for each in record.comparisons if each.problem(record.tolerance)}
     remedy = "Leave out --int8, or raise --tolerance" if beyond == {"int8"} else "To accept them, raise --tolerance"
     listed = f" {folder / RECORD_FILE} lists the utterances that differ. {remedy}." if beyond else ""
-    kept = " The export before it is left in place." if (folder.parent / RECORD_FILE).exists() else ""
+    kept = " The export before it is left in place." if (out / RECORD_FILE).exists() else ""
     return f"The export failed, and its files are in {folder}.{kept}\n" + "\n".join(record.problems) + listed

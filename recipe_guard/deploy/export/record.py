@@ -11,9 +11,14 @@ from recipe_guard.experiment.folder import EXPORT_RECORD
 
 RECORD_FILE = EXPORT_RECORD
 CHECK_FILE = "export_check.json"  # in EXP: the last record in full, with the ids and the words of utterances
-USUAL_FOLDER, FAILED_FOLDER = "export", "failed"  # in EXP, and in an export's folder
+USUAL_FOLDER = "export"  # in EXP
 
 _FEWEST_TO_FAIL = 3  # differing utterances: rounding alone can tip a close call or two
+
+
+def failed_folders(export: Path) -> tuple[Path, Path]:
+    """A failed export has transcripts, so it lies beside the folder to hand over. Release 0.1.0 put it inside."""
+    return Path(f"{export.resolve()}-failed"), export / "failed"
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def label_recordings(
     reading: ImportOptions,
     choice: ModelOptions,
 ) -> str:
-    """Returns a summary. Raises, after writing the rest, if a recording could not be used."""
+    """Returns a summary. Raises, after writing the rest, if a recording or a piece of one could not be used."""
     recordings = _read_recordings(source, reading)
     teacher: Teacher
     if model_type(teacher_folder) == "whisper":
@@ -84,7 +84,8 @@ def label_recordings(
         f"{plural(len(corpus.texts), 'utterance')}. {out / LEFT_OUT} lists the rest{f': {reasons}' if reasons else ''}."
     )
     if corpus.failures:
-        raise RecipeError(f"{corpus.failures:,} of {plural(len(recordings), 'recording')} could not be used. {summary}")
+        failed = f"{corpus.failures:,} of {plural(len(recordings), 'recording')}"
+        raise RecipeError(f"{failed} could not be used in full. {summary}")
     if not corpus.texts:
         raise RecipeError(f"Nowhere is the teacher sure that it hears words. {summary}")
     return summary
@@ -107,7 +108,6 @@ def _read_recordings(source: Path, reading: ImportOptions) -> list[Utterance]:
 @dataclass(frozen=True)
 class _Question:
     key: str
-    recording: Utterance
     samples: Samples
 
 
@@ -129,6 +129,7 @@ class _Work:
         self._journal, self._teacher, self._reading = journal, teacher, reading
         self._max_seconds = options.max_segment_duration
         self._keys: dict[str, str] = {}  # by the recording's id
+        self._failures: dict[str, Unusable] = {}  # by a piece's key. Not in the journal, so the next run tries again
 
     def find_speech(self, recordings: Sequence[Utterance]) -> None:
         for recording in recordings:
@@ -155,7 +156,7 @@ class _Work:
         for batch in _in_batches(progress(questions, "Labelling", total, done)):
             for part, outcome in in_halves(lambda own: self._teacher.label([each.samples for each in own]), batch):
                 if isinstance(outcome, Exception):
-                    part[0].recording.judge(rejected("decode_failed", f"cannot be decoded: {describe(outcome)}."))
+                    self._failures[part[0].key] = Unusable("decode_failed", f"cannot be decoded: {describe(outcome)}.")
                 else:
                     for question, label in zip(part, outcome, strict=True):
                         self._remember(question.key, astuple(label))
@@ -163,18 +164,21 @@ class _Work:
     def seconds(self, recording: Utterance) -> float:
         return float(self._journal.results[self._keys[recording.id]]["seconds"])
 
-    def labels(self, recording: Utterance) -> list[tuple[Span, Label]]:
-        return [(span, Label(*self._journal.results[key])) for key, span in self._spans(recording).items()]
+    def labels(self, recording: Utterance) -> list[tuple[Span, Label | Unusable]]:
+        return [
+            (span, self._failures.get(key) or Label(*self._journal.results[key]))
+            for key, span in self._spans(recording).items()
+        ]
 
     def _questions(self, recordings: Sequence[Utterance]) -> Iterator[_Question]:
         for recording, waveform in with_audio(recordings, self._reading):
-            try:
-                for key, span in self._unheard(recording).items():
+            for key, span in self._unheard(recording).items():
+                try:
                     if waveform:
                         part = waveform.between(*span)
-                        yield _Question(key, recording, part.read(0, part.samples))
-            except Unusable as error:
-                recording.judge(rejected(error.code, error.detail))
+                        yield _Question(key, part.read(0, part.samples))
+                except Unusable as error:
+                    self._failures[key] = error
 
     def _spans(self, recording: Utterance) -> dict[str, Span]:
         """By the keys of their labels in the journal."""
@@ -196,7 +200,7 @@ def _sort_out(
     """Also returns the seconds that were left out for each reason."""
     corpus, left_out = SegmentedCorpus(), defaultdict[str, float](float)
     labels = {recording.id: work.labels(recording) for recording in recordings if not recording.is_rejected}
-    every = [label for own in labels.values() for _, label in own]
+    every = [label for own in labels.values() for _, label in own if isinstance(label, Label)]
     language, turkish = _commonest_language(every), is_turkish(label.text for label in every)
 
     def leave_out(recording: Utterance, code: str, start: float, end: float, **facts: object) -> None:
@@ -209,10 +213,16 @@ def _sort_out(
         if recording.is_rejected:
             corpus.reject(recording)
             continue
+        corpus.failures += any(isinstance(label, Unusable) for _, label in labels[recording.id])
         latest = 0.0
         for (start, end), label in labels[recording.id]:
             leave_out(recording, "no_speech", latest, start)
-            text, latest = conventions.apply(label.text, label.language, turkish), end
+            latest = end
+            if isinstance(label, Unusable):
+                log.error(f"{recording.source}: {recording.id} at {recording.start + start:.2f} s {label.detail}")
+                leave_out(recording, label.code, start, end, detail=label.detail)
+                continue
+            text = conventions.apply(label.text, label.language, turkish)
             if code := _doubt(label, text, language, conventions, min_confidence):
                 leave_out(recording, code, start, end, heard=text, confidence=label.confidence)
             else:
