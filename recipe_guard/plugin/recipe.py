@@ -116,6 +116,10 @@ class Recipe:
             record_normalization(data, experiment.root)
             if not finetuning:
                 warn_if_too_small(data)
+        elif planned.augment != began:
+            last_epoch = epochs if epochs.isdigit() else (known | planned.script_flags).get("--num-epochs") or 0
+            if resumption.get("--start-epoch", 0) <= int(last_epoch):  # a finished run refuses the change
+                planned.save(experiment)
         if "--spec-aug-start-epoch" in for_exec:
             planned.exec_flags.pop("--spec-aug-wait-epochs", None)
         planned.announce(plan, [*given, *spell(for_exec)])

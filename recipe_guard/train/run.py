@@ -235,7 +235,8 @@ class Run:
 
     def _plan_augmentation(self, stored: dict[str, Any] | None) -> None:
         options, so_far = self.options.augmenting, stored.get("augment", False) if stored else None
-        self._augment = options.decided(bool(self.options.finetuning), so_far)
+        ends_unmasked = self.num_epochs * self._steps_per_epoch <= self.schedule.first_masked_step
+        self._augment = options.decided(bool(self.options.finetuning) or ends_unmasked, so_far)
         self._augmenter = Augmenter.of(options, self.experiment)
         self._provenance.chosen["augment"] = self._augment
         self._provenance.files |= fingerprints(options)

@@ -5,7 +5,7 @@ import shutil
 from functools import partial
 
 import pytest
-from builders import score
+from builders import score, wav
 from commands import run, start
 from scripts import TOY, checkpoint, own_data, publish_repository, train_toy, two_ranks
 from test_both_trainers import icefall_train
@@ -13,8 +13,13 @@ from test_icefall import BATCHES, RECIPES
 
 from recipe_guard.common.files import read_jsonl, write_jsonl
 from recipe_guard.common.history import History, read_history
+from recipe_guard.common.options import Folders
+from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.experiment.plan import TrainingPlan
+from recipe_guard.guards.options import RunOptions
+from recipe_guard.loading.augmentation.options import AugmentOptions
 from recipe_guard.plugin.plan import PlannedFlags, max_duration
+from recipe_guard.plugin.recipe import Recipe
 from recipe_guard.plugin.shapes import SIZES
 
 EDEN = {"--base-lr": 0.045, "--lr-batches": 7500, "--lr-epochs": 3.5, "--ref-duration": 600, "--num-epochs": 30}
@@ -264,3 +269,25 @@ def test_a_recipe_is_augmented_by_default_and_goes_on_as_it_began(prepared, tmp_
 
     assert train("default", 1)[0] != train("plain", 1, "--augment", "false")[0]
     assert "--augment=False" in train("plain", 1)[1]
+
+
+@pytest.mark.parametrize(("epochs", "kept"), [(2, True), (1, False)])
+def test_a_changed_augment_is_kept_unless_the_run_has_ended(prepared, tmp_path, monkeypatch, epochs, kept):
+    def command(augment):
+        options = RunOptions(num_epochs=epochs), Finetuning(), AugmentOptions(augment=augment)
+        return Recipe(TOY, Folders(prepared, tmp_path)).training(*options, [], list)
+
+    command(False)
+    monkeypatch.setattr(Recipe, "_resumption", lambda *_: ({"--start-epoch": 2}, {}))
+    assert "--augment=True" in command(True)
+    assert f"--augment={kept}" in command(None)
+
+
+@pytest.mark.slow
+def test_a_short_run_hears_the_users_noise(prepared, tmp_path):
+    def train(name, *flags):
+        usual = TOY, "--data-dir", prepared, "--exp-dir", tmp_path / name, "--max-duration", 60, "--num-epochs", 1
+        icefall_train(*usual, *flags, "--", "--spec-aug-start-epoch", 2)
+        return checkpoint(tmp_path / name / "epoch-1.pt")["model"]["joiner.bias"].tolist()
+
+    assert train("noisy", "--noise", wav(tmp_path / "noises/a.wav").parent) != train("plain")

@@ -150,3 +150,10 @@ def test_a_run_is_augmented_as_it_began(prepared, tmp_path):
     augmented = second_epoch("guarded", *noise)
     assert not augmented["ctc.weight"].equal(plain["ctc.weight"])
     assert_same_weights(augmented, second_epoch("unguarded", *noise, "--guards", "false", "--num-workers", 1))
+
+
+@pytest.mark.slow
+def test_a_short_run_hears_the_users_noise(prepared, tmp_path):
+    flags = "--model", "ctc", "--num-epochs", 1, "--noise", wav(tmp_path / "noises/hiss.wav", HISS).parent
+    run("train", "--data-dir", prepared, "--exp-dir", tmp_path / "exp", "--tensorboard", "false", *flags)
+    assert read_json(tmp_path / "exp/made_from.json")["chosen"]["augment"] is True

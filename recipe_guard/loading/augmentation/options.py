@@ -20,9 +20,9 @@ class AugmentOptions:
         if self.augment is False and (self.noise or self.rir):
             raise click.UsageError("--noise and --rir need --augment auto or true.")
 
-    def decided(self, is_finetuning: bool, so_far: bool | None) -> bool | None:
+    def decided(self, is_short: bool, so_far: bool | None) -> bool | None:
         """`--augment` for a run that has had `so_far`. Under auto it goes on as it began."""
         if self.augment is not None:
             return self.augment
-        # The user's recordings must be heard, and a short fine-tuning never starts SpecAugment.
-        return True if (self.noise or self.rir) and (is_finetuning or so_far is False) else so_far
+        # The user's recordings must be heard, and a short run never starts SpecAugment.
+        return True if (self.noise or self.rir) and (is_short or so_far is False) else so_far

@@ -1,5 +1,6 @@
 """How a script's run begins, where it has no flag for that: its first weights, its warm-up and its first masks."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -65,7 +66,8 @@ class WarmUp:
         # The loader's workers are forked anew for each epoch, and so see what is set here.
         loader, is_masked = arguments["train_dl"], self._is_masked(state)
         dataset = holder_of(loader).dataset
-        if isinstance(dataset, AugmentedDataset) and (self._augmenting.augment or is_masked):
+        ends_unmasked = state.params.get("num_epochs", math.inf) <= self._last_unmasked_epoch
+        if isinstance(dataset, AugmentedDataset) and (is_masked or self._augmenting.decided(ends_unmasked, None)):
             dataset.seed = state.params.get("seed"), state.params["cur_epoch"]
             if loader.num_workers:
                 dataset.augmenter.before_forking()
