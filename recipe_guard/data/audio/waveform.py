@@ -166,7 +166,7 @@ def mono_16k(channels: Samples, rate: float) -> Samples:
 
 def in_16_bits(resampled: Samples) -> Samples:
     """Rounded as a corpus's resampled copies are. Above a low rate's band, that noise is all that a model has heard."""
-    return np.round(resampled * _FULL_SCALE) / _FULL_SCALE
+    return np.asarray(np.round(resampled * _FULL_SCALE) / _FULL_SCALE)
 
 
 def _read(file: sf.SoundFile, first: int, last: int) -> Samples:
