@@ -14,6 +14,7 @@ from test_both_trainers import icefall_train
 from recipe_guard.cli import cli
 from recipe_guard.common.options import OrAuto, flag_of
 from recipe_guard.experiment.folder import Experiment
+from recipe_guard.loading.augmentation.options import AugmentOptions
 from recipe_guard.plugin.options import ExecOptions, PluginOptions
 from recipe_guard.plugin.script.flags import flags_of
 from recipe_guard.plugin.train.run_state import HARMLESS_FLAGS
@@ -27,7 +28,7 @@ TOY_FLAGS = "--exp-dir", "toy", "--bpe-model", "data/lang_bpe/bpe.model"
 # Where `changed` would come up with one that cannot work.
 OTHER_VALUES = {"--size": "small", "--backend": "builtin", "--loaders": (1, 2), "--hide": "x", "--fail-on": "x"}
 OTHER_VALUES |= {"--new-tokenizer": ("true", "--finetune-from", BASE), "--dropout": 0.2, "--max-rejected": 0.5}
-OTHER_VALUES |= {"--half-type": "bfloat16"}
+OTHER_VALUES |= {"--half-type": "bfloat16", "--noise": "dev", "--rir": "dev"}
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,8 @@ def test_our_trainer_notices_each_option_that_is_not_declared_harmless(project, 
         "--size": "holds a tiny model",
         "--model": "holds a tiny model",
         "--new-tokenizer": "did not start from",
+        "--causal": "holds a model that is not causal",
+        "--frozen-layers": "All of the Conformer is trained",
     }
     assert done.code
     assert refusals.get(flag, f"with {flag} ") in done.err
@@ -128,7 +131,7 @@ def test_harmless_options_leave_a_finished_run_as_it_is(project):
 
     def all_changed(command, options):
         paths = [each.opts[0] for each in cli.commands[command].params if isinstance(each.type, click.Path)]
-        flags = set(flags_that(options, are_harmless=True)) - {*paths, "--num-epochs", "--scan-only"}
+        flags = set(flags_that(options, are_harmless=True)) - {*paths, "--finetune-from", "--num-epochs", "--scan-only"}
         return [word for flag in sorted(flags) for word in changed(command, flag)]
 
     before = {path: path.read_bytes() for path in project.glob("*/*.pt")}
@@ -142,7 +145,7 @@ def test_icefall_train_hands_on_each_option_that_counts():
     of_the_script = {"--max-duration", "--world-size", "--use-fp16", "--use-bf16", "--seed", "--size"}
     known = declared(TrainOptions) | declared(ExecOptions)
     counted = {flag for each in cli.commands["icefall-train"].params if not known.get(flag := each.opts[0], True)}
-    assert counted - of_the_script <= {*declared(PluginOptions), "--new-tokenizer"}
+    assert counted - of_the_script <= {*declared(PluginOptions), *declared(AugmentOptions), "--new-tokenizer"}
 
 
 def own(project, *flags, **expected):

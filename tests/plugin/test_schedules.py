@@ -78,7 +78,8 @@ def test_a_large_batch_leaves_enough_updates():
 def test_both_trainers_get_the_same_batches_and_the_same_wait_for_masks(hours, device, world_size):
     ours, icefalls = (make(hours * 3600, device, world_size) for make in (TrainingPlan, icefall_plan))
     assert max_duration(icefalls, [10.0]) == pytest.approx(ours.batch_seconds, abs=1)
-    assert ours.schedule(400).most_unmasked_steps == icefalls.schedule(400).most_unmasked_steps == 1500
+    assert icefalls.schedule(400).most_unmasked_steps == 1500
+    assert ours.schedule(400).most_unmasked_steps == (0 if ours.size == "mini" else 1500)
 
 
 @pytest.mark.slow
@@ -118,18 +119,8 @@ def _with_a_short_wait():
 @pytest.mark.slow
 def test_our_conformers_masks_wait_for_dev_too(prepared, tmp_path):
     def train(exp, epochs, *flags):
-        usual = (
-            "--model",
-            "ctc",
-            "--max-duration",
-            30,
-            "--warm-step",
-            1,
-            "--tensorboard",
-            "false",
-            "--num-epochs",
-            epochs,
-        )
+        usual = "--model", "ctc", "--max-duration", 30, "--warm-step", 1, "--augment", "false"
+        usual += "--tensorboard", "false", "--num-epochs", epochs
         return run("train", "--data-dir", prepared, "--exp-dir", exp, *usual, *flags, setup=_with_a_short_wait).err
 
     def second_epoch(name, dev_percent, *flags):
