@@ -28,7 +28,8 @@ TOY_FLAGS = "--exp-dir", "toy", "--bpe-model", "data/lang_bpe/bpe.model"
 # Where `changed` would come up with one that cannot work.
 OTHER_VALUES = {"--size": "small", "--backend": "builtin", "--loaders": (1, 2), "--hide": "x", "--fail-on": "x"}
 OTHER_VALUES |= {"--new-tokenizer": ("true", "--finetune-from", BASE), "--dropout": 0.2, "--max-rejected": 0.5}
-OTHER_VALUES |= {"--half-type": "bfloat16", "--noise": "dev", "--rir": "dev"}
+OTHER_VALUES |= {"--half-type": "bfloat16"}
+OTHER_VALUES |= dict.fromkeys(("--noise", "--rir"), ("dev", "--augment", "true"))
 
 
 @pytest.fixture(scope="module")
