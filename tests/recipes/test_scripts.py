@@ -107,6 +107,8 @@ def test_the_scripts_and_the_commands_have_the_same_defaults(tmp_path):
     stages = [command for name, command in cli.commands.items() if name not in ("evaluate", "segment")]
     options = [p for command in stages for p in command.params if p.opts[0] in shown]
     assert len({option.opts[0] for option in options}) > 30
+    # A bare `exec` trains a script as it is written. `icefall-train` hands it the flag.
+    options.remove(next(p for p in cli.commands["exec"].params if p.opts[0] == "--augment"))
     for option in (option for option in options if isinstance(option.default, str | int | float)):
         ours = shown[option.opts[0]]
         assert str(option.default) in (ours, f"{ours}.0"), option.opts
