@@ -104,7 +104,9 @@ def test_the_command_line_wins_over_a_recipes_train_flags(tmp_path, typed):
 
 def test_the_scripts_and_the_commands_have_the_same_defaults(tmp_path):
     shown = dict(re.findall(r"^  (--\S+) (\S+)", script("run.sh", "--help", cwd=tmp_path).out, re.MULTILINE))
-    stages = [command for name, command in cli.commands.items() if name not in ("evaluate", "segment")]
+    stages = [
+        command for name, command in cli.commands.items() if name not in ("evaluate", "segment", "label", "score")
+    ]
     options = [p for command in stages for p in command.params if p.opts[0] in shown]
     assert len({option.opts[0] for option in options}) > 30
     # A bare `exec` trains a script as it is written. `icefall-train` hands it the flag.
