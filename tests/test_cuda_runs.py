@@ -103,8 +103,8 @@ def loss_of_a_step():
 
 def test_a_tensor_planted_on_the_wrong_device_fails_the_step(monkeypatch):
     assert 0 < loss_of_a_step() < 100
-    rotation = Conformer._rotation
-    monkeypatch.setattr(Conformer, "_rotation", lambda self, x: rotation(self, x.cpu()))
+    rotation = Conformer.rotation
+    monkeypatch.setattr(Conformer, "rotation", lambda self, x: rotation(self, x.cpu()))
     with pytest.raises(RuntimeError, match="same device"):
         loss_of_a_step()
 
