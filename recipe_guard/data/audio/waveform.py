@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 Audio: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray[Any, Any] | torch.Tensor"
 
-_FULL_SCALE = 32768
+FULL_SCALE = 32768
 _MOST_CHANNELS = 64
 _AUDIO_OF = "audio_of"
 
@@ -166,7 +166,7 @@ def mono_16k(channels: Samples, rate: float) -> Samples:
 
 def in_16_bits(resampled: Samples) -> Samples:
     """Rounded as a corpus's resampled copies are. Above a low rate's band, that noise is all that a model has heard."""
-    return np.asarray(np.round(resampled * _FULL_SCALE) / _FULL_SCALE)
+    return np.asarray(np.round(resampled * FULL_SCALE) / FULL_SCALE)
 
 
 def _read(file: sf.SoundFile, first: int, last: int) -> Samples:
@@ -211,6 +211,6 @@ def as_floats(audio: Any, sample_rate: float) -> Samples:
     if audio.dtype.kind != "f":
         return np.asarray(samples / (np.iinfo(audio.dtype).max + 1.0))
     if not (peak := np.abs(samples).max()) <= LOUDEST_FLOAT:
-        remedy = f"Divide them by {_FULL_SCALE}, or pass them as int16" if np.isfinite(peak) else "They must be finite"
+        remedy = f"Divide them by {FULL_SCALE}, or pass them as int16" if np.isfinite(peak) else "They must be finite"
         raise _bad_samples(f"has samples that reach {peak:g}, and audio lies between -1 and 1. {remedy}.")
     return np.asarray(samples)

@@ -12,12 +12,12 @@ from numpy.random import Generator
 from scipy.signal import fftconvolve
 
 from recipe_guard.common.features import NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.data.audio.waveform import FULL_SCALE, in_16_bits
 from recipe_guard.loading.augmentation import bands, synthetic
 from recipe_guard.loading.augmentation.bands import BAND_HERTZ, Floats
 from recipe_guard.loading.augmentation.synthetic import log_uniform, random_curve
 
-_FULL_SCALE = 32768
-_ROUNDING_VARIANCE = 1 / 12 / _FULL_SCALE**2  # of 16-bit samples
+_ROUNDING_VARIANCE = 1 / 12 / FULL_SCALE**2  # of 16-bit samples
 _LEAST_POWER = np.finfo(np.float32).eps  # at which fbank stops
 # Among utterances without words. Garbled speech is the nearest thing at hand to a bark, a cry or a sneeze.
 _ODDS_OF_GARBLING = 0.4
@@ -161,7 +161,7 @@ class Conditions:
             sound = fftconvolve(sound, _response(self.room))[:length]
         sound = bands.filtered(sound + noise, self.channel)
         sound /= max(np.abs(sound).max(), 1)
-        return np.round(sound * _FULL_SCALE) / _FULL_SCALE if self.is_rounded else sound
+        return in_16_bits(sound) if self.is_rounded else sound
 
     def _lay_out(self, length: int, longest: int) -> tuple[int, int, int]:
         """The lengths of the words, and of the pauses before and after them."""
