@@ -5,9 +5,10 @@ import os
 from dataclasses import dataclass
 
 import pytest
+from commands import Process
 
 from recipe_guard.common.errors import RecipeError, UsageError
-from recipe_guard.common.files import MAX_ROW_BYTES, append_row, appended_rows, locked, read_jsonl
+from recipe_guard.common.files import MAX_ROW_BYTES, PARTIAL, append_row, appended_rows, locked, read_jsonl
 from recipe_guard.common.options import COUNT, POSITIVE, automatic, check_values, option, switch
 from recipe_guard.common.outputs import RECORD_FILE, OutputFolder
 
@@ -89,6 +90,24 @@ def test_an_endless_line_is_refused(tmp_path):
     (path := tmp_path / "rows.gz").write_bytes(gzip.compress(b"1" * (MAX_ROW_BYTES // 16), 1) * 1000)
     with pytest.raises(RecipeError, match=r"rows\.gz:1: the line is longer than the limit"):
         list(read_jsonl(path))
+
+
+def _killed_while_writing(folder):
+    with OutputFolder(folder).writing("score") as staging:
+        (staging / "half.txt").touch()
+        os._exit(9)
+
+
+def test_only_what_a_killed_writer_left_is_cleared(tmp_path):
+    Process(_killed_while_writing, tmp_path).wait()
+    (abandoned,) = tmp_path.iterdir()
+    (about_to_lock := tmp_path / f"{PARTIAL}new").mkdir()
+    with OutputFolder(tmp_path).writing("report") as staging:
+        (staging / "report.html").write_text("whole")
+        Process(OutputFolder.remove_abandoned, OutputFolder(tmp_path)).wait().expecting(0)
+    assert contents(tmp_path) == {"report.html": "whole"}
+    assert about_to_lock.exists()
+    assert not abandoned.exists()
 
 
 @dataclass(frozen=True)

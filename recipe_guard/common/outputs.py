@@ -11,11 +11,12 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from recipe_guard.common.errors import UsageError
-from recipe_guard.common.files import PARTIAL, Json, append_row, appended_rows, digest, file_digest, locked
+from recipe_guard.common.files import PARTIAL, Json, append_row, appended_rows, digest, file_digest, is_locked, locked
 
 log = logging.getLogger(__name__)
 
 RECORD_FILE = ".written.jsonl"
+_STAGING = "files"
 
 
 class OutputFolder:
@@ -62,7 +63,7 @@ class OutputFolder:
         scratch, is_new = self.path / f"{PARTIAL}{digest(result)}", not self.path.exists()
         with locked(scratch):
             try:
-                shutil.rmtree(staging := scratch / "files", ignore_errors=True)  # of a run that was killed
+                shutil.rmtree(staging := scratch / _STAGING, ignore_errors=True)  # of a run that was killed
                 staging.mkdir()
                 yield staging
                 self._publish(result, staging, last)
@@ -76,6 +77,12 @@ class OutputFolder:
         if self._names[digest(result)]:
             with self.writing(result):
                 pass
+
+    def remove_abandoned(self) -> None:
+        """Clear what killed writers left. One without a staging folder may be alive, and about to take its lock."""
+        for staging in list(self.path.glob(f"{PARTIAL}*/{_STAGING}")):
+            if not is_locked(staging.parent):
+                shutil.rmtree(staging.parent, ignore_errors=True)
 
     def _publish(self, result: str, staging: Path, last: str | None) -> None:
         files = {

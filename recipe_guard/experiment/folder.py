@@ -12,7 +12,7 @@ from typing import Any
 
 from recipe_guard.common.console import some
 from recipe_guard.common.errors import ModelFailed, RecipeError, UsageError
-from recipe_guard.common.files import PARTIAL, Json, digest, is_locked, numbered, read_json, write_json
+from recipe_guard.common.files import Json, digest, numbered, read_json, write_json
 from recipe_guard.common.history import read_history
 from recipe_guard.common.outputs import OutputFolder
 from recipe_guard.common.version import __version__
@@ -241,9 +241,7 @@ class Experiment:
             self.save_provenance(now)
         if self.read(_AVERAGING).get("epoch", 0) > max(self.epochs(), default=0):  # it will be trained again
             (self.root / _AVERAGING).unlink()
-        for scratch in self.root.glob(f"{PARTIAL}*"):  # of a save that was killed
-            if scratch.is_dir() and not is_locked(scratch):
-                shutil.rmtree(scratch)
+        OutputFolder(self.root).remove_abandoned()
         return now
 
     def save_provenance(self, provenance: Provenance) -> None:
