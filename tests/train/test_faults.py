@@ -163,17 +163,17 @@ def test_on_clean_data_guards_change_no_bit(prepared, tmp_path, world_size):
 
 
 def _hungry():
-    """Each second of padded audio costs the model 100 MB, and there are 650."""
+    """Each second of padded audio costs the model 1,000 MB, and there are 6,500. So small allocations never fail."""
     from recipe_guard.models.asr_model import AsrModel
 
     forward = AsrModel.forward
 
     def hungry(self, features, *rest):
-        torch.empty(features.size(0) * features.size(1) * MB, dtype=torch.uint8)
+        torch.empty(features.size(0) * features.size(1) * 10 * MB, dtype=torch.uint8)
         return forward(self, features, *rest)
 
     AsrModel.forward = hungry
-    cap_memory(650)
+    cap_memory(6500)
 
 
 def test_a_split_batch_trains_the_recipe_as_a_whole_one_does(prepared, tmp_path):
