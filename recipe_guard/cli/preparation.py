@@ -107,7 +107,7 @@ def import_(
 ) -> None:
     """Stage 0: measure the audio, and write lhotse manifests and the ledger."""
     from recipe_guard.data.stages.import_stage import name_splits, run_import
-    from recipe_guard.data.text.vocabulary import normalization_for
+    from recipe_guard.data.text.alphabet import normalization_for
 
     if options.normalize_case == "auto":
         options = replace(options, normalize_case=normalization_for(finetuning))

@@ -13,7 +13,7 @@ from recipe_guard.data.cut_table import text_of
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import printable
 from recipe_guard.data.overlap import shared_audio
-from recipe_guard.data.text.vocabulary import suitable_normalization, trained_normalization
+from recipe_guard.data.text.alphabet import suitable_normalization, trained_normalization
 from recipe_guard.decode.automaton import Fusion
 from recipe_guard.decode.hotwords import Hotwords
 from recipe_guard.decode.lm.language_model import LanguageModel

@@ -20,13 +20,13 @@ from recipe_guard.data.references import read_references
 from recipe_guard.data.stages.fbank_stage import run_fbank
 from recipe_guard.data.stages.import_stage import run_import
 from recipe_guard.data.stages.stage import Tolerance
-from recipe_guard.data.text.normalize import normalize
-from recipe_guard.data.text.vocabulary import (
+from recipe_guard.data.text.alphabet import (
     suitable_normalization,
     trained_normalization,
     unknown_characters,
     warn_of_unknown_characters,
 )
+from recipe_guard.data.text.normalize import normalize
 from recipe_guard.decode.decoder import Decoder
 from recipe_guard.decode.guidance import Guidance
 from recipe_guard.decode.options import DecodeOptions

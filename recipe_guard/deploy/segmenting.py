@@ -16,9 +16,9 @@ from recipe_guard.data.audio.samples import Samples
 from recipe_guard.data.options import ImportOptions
 from recipe_guard.data.sources.formats import read_source
 from recipe_guard.data.sources.utterance import Utterance
+from recipe_guard.data.text.alphabet import suitable_normalization, trained_normalization, unknown_characters
 from recipe_guard.data.text.normalize import is_turkish, normalize
 from recipe_guard.data.text.scripts import split_units
-from recipe_guard.data.text.vocabulary import suitable_normalization, trained_normalization, unknown_characters
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.forced_alignment import UNALIGNED, EncodedRecording, align
 from recipe_guard.deploy.options import SegmentOptions

@@ -22,7 +22,7 @@ from recipe_guard.common.options import POSITIVE, Folders, as_flags, flag_of
 from recipe_guard.data.foreign_cuts import is_in_a_shard
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import read_ledger
-from recipe_guard.data.text.vocabulary import record_normalization
+from recipe_guard.data.text.alphabet import record_normalization
 from recipe_guard.data.text.word_counts import warn_if_too_small
 from recipe_guard.experiment import checkpoints
 from recipe_guard.experiment.checkpoints import Checkpoint

@@ -22,7 +22,7 @@ from recipe_guard.common.options import flag_of
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.ledger import lasting_rejections
-from recipe_guard.data.text.vocabulary import record_normalization
+from recipe_guard.data.text.alphabet import record_normalization
 from recipe_guard.data.text.word_counts import warn_if_too_small
 from recipe_guard.decode.trained_conformer import verify
 from recipe_guard.decode.trained_model import TrainedModel

@@ -10,8 +10,9 @@ from recipe_guard.common.files import file_digest, write_jsonl
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.stages.stage import Stage
+from recipe_guard.data.text.advice import advise
 from recipe_guard.data.text.normalize import normalize
-from recipe_guard.data.text.vocabulary import advise, choose_and_train
+from recipe_guard.data.text.vocabulary import choose_and_train
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.scoring.coverage import Coverage
 

@@ -6,7 +6,7 @@ from builders import WORDS_MODEL, append, cuts, kaldi_dir, ledger, score, speak,
 from commands import prepare, run
 
 from recipe_guard.common.files import read_json, write_json
-from recipe_guard.data.text.vocabulary import trained_normalization
+from recipe_guard.data.text.alphabet import trained_normalization
 
 
 @pytest.fixture

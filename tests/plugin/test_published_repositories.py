@@ -11,7 +11,8 @@ from scripts import TOY, publish_repository
 from test_icefall import RECIPES, STREAMING
 
 from recipe_guard.common.errors import UsageError
-from recipe_guard.data.text.vocabulary import normalization_for, train_characters
+from recipe_guard.data.text.alphabet import normalization_for
+from recipe_guard.data.text.vocabulary import train_characters
 from recipe_guard.experiment import checkpoints
 from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.experiment.icefall_repository import needed_files

@@ -13,13 +13,9 @@ from recipe_guard.common.files import file_digest, write_bytes, write_lines
 from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.layout import DataDir
 from recipe_guard.data.stages.stage import Stage, Tolerance
-from recipe_guard.data.text.vocabulary import (
-    ICEFALLS_VOCAB_SIZE,
-    advise,
-    choose_and_train,
-    unknown_characters,
-    with_alphabet,
-)
+from recipe_guard.data.text.advice import advise
+from recipe_guard.data.text.alphabet import unknown_characters
+from recipe_guard.data.text.vocabulary import ICEFALLS_VOCAB_SIZE, choose_and_train, with_alphabet
 from recipe_guard.experiment import published
 from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.models.tokenizer import Tokenizer

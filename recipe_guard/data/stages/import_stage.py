@@ -37,8 +37,8 @@ from recipe_guard.data.sources.stored_features import drop_other_features
 from recipe_guard.data.sources.utterance import Utterance, refuse_models_label
 from recipe_guard.data.stages.measuring import Outcome, measure, report_mixing
 from recipe_guard.data.stages.stage import Stage, Tolerance, claim, refuse_as_inputs, refuse_theirs
+from recipe_guard.data.text.advice import warn_of_unlike_corpora
 from recipe_guard.data.text.normalize import is_turkish, normalize
-from recipe_guard.data.text.vocabulary import warn_of_unlike_corpora
 from recipe_guard.runtime.processes import Workers
 
 log = logging.getLogger(__name__)

@@ -1,26 +1,18 @@
-"""What a model can write: its tokens, how its text was normalised, and what in the transcripts is hard to learn."""
+"""Choosing the kind of tokens, and training the tokenizer."""
 
 import io
 import logging
 import math
-import string
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import regex
 import sentencepiece as spm
 
 from recipe_guard.common.console import plural, some
 from recipe_guard.common.errors import RecipeError
-from recipe_guard.common.files import read_json, write_json
-from recipe_guard.data.cut_table import CutTable
-from recipe_guard.data.layout import DataDir
-from recipe_guard.data.text.normalize import SPELLING, normalize
-from recipe_guard.data.text.scripts import NOTABLE_SHARE, TAG, UNSPACED_CHARACTER, case_of, unspaced_share
-from recipe_guard.experiment import published
-from recipe_guard.experiment.finetuning import Finetuning
+from recipe_guard.data.text.alphabet import unknown_characters
+from recipe_guard.data.text.scripts import NOTABLE_SHARE, UNSPACED_CHARACTER, unspaced_share
 from recipe_guard.models.tokenizer import SPECIAL_PIECES, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -33,17 +25,6 @@ _FEWEST_MERGES = 150  # with fewer, fast speech has nearly as many tokens as the
 _FEWEST_TRANSCRIPTS_TO_JUDGE = 20
 _FEWEST_USES_OF_A_PIECE = 20  # on average, for a model to learn them
 _MOST_SHARE_TO_ADD = 0.2  # of the text's characters, to a published model's head
-
-_SHARE_WORTH_A_WARNING = 0.01  # of a split's transcripts
-_UNLIKE_PUNCTUATION = 3  # times as many of one corpus's transcripts have marks as of another's
-_EXCERPT_MARGIN = 15  # characters on each side
-_CAPITAL = regex.compile(rf"(?:{TAG})(*SKIP)(*FAIL)|\p{{Lu}}")
-# Apostrophes, hyphens and tags are usual in transcripts made for recognition.
-_PUNCTUATION = regex.compile(rf"(?:['-]|{SPELLING})(*SKIP)(*FAIL)|\p{{P}}", regex.V1)
-
-NORMALIZATION_FILE = "text.json"
-_SPECIAL_PIECE = regex.compile(r"<.+>")  # <blk>, or a byte
-_NOTABLE_UNKNOWN_SHARE = 0.01  # of the characters
 
 
 def choose_and_train(
@@ -173,123 +154,3 @@ def _train(counts: Mapping[str, int], **options: Any) -> Tokenizer:
         **options,
     )
     return Tokenizer(model.getvalue())
-
-
-def advise(tables: Mapping[str, CutTable], supplied_pieces: Sequence[str] = ()) -> None:
-    """Warn while the text is still cheap to change. `tables` is by split, and `supplied_pieces` are --bpe-model's."""
-    cases = {split: case_of(table.texts) for split, table in tables.items()}
-    if cases["train"] == "mixed":
-        advice = "Each spelling is learnt apart, and one for another is an error. --normalize-text folds the case."
-        _warn({"train": tables["train"]}, _CAPITAL, "Mixed case: capitals", advice)
-    cases["--bpe-model"] = case_of(supplied_pieces)
-    for name, case in cases.items():
-        if case and cases["train"] and case != cases["train"]:
-            log.warning(
-                f"Case mismatch: train is in {cases['train']} case, but {name} is in {case} case. "
-                "--normalize-text upper or lower gives every split one case."
-            )
-    advice = "The model must guess them, and each wrong one is an error. --normalize-text upper or lower removes them."
-    _warn(tables, _PUNCTUATION, "Punctuation: marks", advice)
-    advice = (
-        "A number can be read aloud in several ways, and --normalize-text leaves it as it is. Write numbers as they "
-        "are spoken, or leave those utterances out of training with --exclude."
-    )
-    _warn(tables, regex.compile(r"\d"), "Digits: numbers", advice)
-
-
-def warn_of_unlike_corpora(texts: Mapping[str, Sequence[str]]) -> None:
-    """`texts` is by corpus."""
-    cases = {name: case for name, own in texts.items() if (case := case_of(own))}
-    marked = {name: sum(bool(_PUNCTUATION.search(text)) for text in own) / len(own) for name, own in texts.items()}
-    advice = "The model would have to tell by ear which to write. --normalize-text upper or lower makes them alike."
-    if len(set(cases.values())) > 1:
-        found = ", ".join(f"{name} is in {case} case" for name, case in cases.items())
-        log.warning(f"The corpora differ in case: {found}. {advice}")
-    most, least = max(marked.values(), default=0), min(marked.values(), default=0)
-    if most > max(_SHARE_WORTH_A_WARNING, _UNLIKE_PUNCTUATION * least):
-        found = ", ".join(f"{share:.0%} of {name}" for name, share in marked.items())
-        log.warning(f"The corpora differ in punctuation, which their transcripts have in {found}. {advice}")
-
-
-def _warn(tables: Mapping[str, CutTable], pattern: "regex.Pattern[str]", what: str, advice: str) -> None:
-    counts, example = [], ""
-    for split, table in tables.items():
-        rows = [row for row, text in enumerate(table.texts) if text and pattern.search(text)]
-        if len(rows) > _SHARE_WORTH_A_WARNING * len(table):
-            counts.append(f"{len(rows):,} of {plural(len(table), 'transcript')} of {split}")
-            example = example or _example(table, rows[0], pattern)
-    if counts:
-        log.warning(f"{what} are in {' and '.join(counts)}, as in {example}. {advice}")
-
-
-def _example(table: CutTable, row: int, pattern: "regex.Pattern[str]") -> str:
-    text = table.texts[row] or ""
-    start, end = next(pattern.finditer(text)).span()
-    return f'{table.ids[row]} ({table.source(row)}), "{text[max(start - _EXCERPT_MARGIN, 0) : end + _EXCERPT_MARGIN]}"'
-
-
-def record_normalization(data: DataDir, exp_dir: Path) -> None:
-    """When training begins. The first release's preparation did not note its options."""
-    if (options := data.options_of("import")).exists():
-        write_json(exp_dir / NORMALIZATION_FILE, {"normalize_text": read_json(options)["normalize_case"]})
-    else:
-        (exp_dir / NORMALIZATION_FILE).unlink(missing_ok=True)
-
-
-def trained_normalization(exp_dir: Path, pieces: Sequence[str]) -> str | None:
-    """`upper`, `lower` or None. Without a record, it is the one that leaves the tokenizer's `pieces` as they are."""
-    if (exp_dir / NORMALIZATION_FILE).exists():
-        case: str | None = read_json(exp_dir / NORMALIZATION_FILE).get("normalize_text")
-        log.info(f"The model was trained with --normalize-text {case or 'false'}.")
-        return case
-    case = suitable_normalization(pieces)
-    log.info(
-        f"{exp_dir} does not say how its text was normalised. Its tokenizer suits --normalize-text {case or 'false'}."
-    )
-    return case
-
-
-def unknown_characters(texts: Iterable[str], pieces: Sequence[str]) -> Counter[str]:
-    known = _characters(pieces)
-    return Counter(each for text in texts for each in text if each not in known and not each.isspace())
-
-
-def suitable_normalization(pieces: Sequence[str]) -> str | None:
-    characters = _characters(pieces)
-    return next((case for case in ("upper", "lower") if _could_be_normalized(characters, case)), None)
-
-
-def normalization_for(finetuning: Finetuning) -> str | None:
-    """That which brings text to the form that a published model writes, unless it is to get a new tokenizer."""
-    if finetuning.new_tokenizer or not (finetuning.is_wav2vec2 or finetuning.is_icefall_repository):
-        return None
-    if folder := finetuning.published_folder:
-        characters = published.characters_of(published.alphabet_of(folder))
-    else:
-        characters = Tokenizer.load(finetuning.bpe_model).alphabet if finetuning.bpe_model.exists() else []
-    if (case := case_of(_characters(characters))) in (None, "mixed"):
-        return None
-    log.info(f"The base writes in {case} case, so the text is read with --normalize-text {case}.")
-    return case
-
-
-def warn_of_unknown_characters(name: str, texts: Iterable[str], pieces: Sequence[str]) -> None:
-    text = "".join("".join(texts).split())
-    if (unknown := unknown_characters([text], pieces)).total() > _NOTABLE_UNKNOWN_SHARE * len(text):
-        log.warning(
-            f"{name}: the model has no token for {unknown.total() / len(text):.0%} of the characters, such as "
-            f"{some([repr(character) for character, _ in unknown.most_common()])}. Words with them count as errors. "
-            "If it is a matter of case or punctuation, pass --normalize-text upper, or lower."
-        )
-
-
-def _characters(pieces: Sequence[str]) -> set[str]:
-    return {character for piece in pieces if not _SPECIAL_PIECE.fullmatch(piece) for character in piece} - {"\u2581"}
-
-
-def _could_be_normalized(characters: set[str], case: str) -> bool:
-    """Some marks are kept between letters, and others between digits."""
-    letter = min(filter(str.isalpha, characters), default="")
-    neighbours = [letter, *characters.intersection(string.digits)]
-    samples = ([f"{each}{character}{each}" for each in neighbours] for character in characters)
-    return all(any(normalize(sample, case) == sample for sample in own) for own in samples)

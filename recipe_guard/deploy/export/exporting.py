@@ -17,7 +17,7 @@ from recipe_guard.common.features import FRAME_SECONDS, SAMPLE_RATE
 from recipe_guard.common.files import Json, file_digest, locked, read_json, write_json, write_lines
 from recipe_guard.common.outputs import OutputFolder
 from recipe_guard.data.layout import DataDir
-from recipe_guard.data.text.vocabulary import NORMALIZATION_FILE
+from recipe_guard.data.text.alphabet import NORMALIZATION_FILE
 from recipe_guard.decode.guidance import EXPORTED_TUNINGS
 from recipe_guard.decode.trained_model import TrainedModel
 from recipe_guard.deploy.export import sherpa
