@@ -7,6 +7,7 @@ SAMPLE_RATE = 16_000
 FRAME_SAMPLES = round(FRAME_SECONDS * SAMPLE_RATE)
 NUM_MEL_BINS = 80
 PERTURBED_SPEEDS = (0.9, 1.1)  # of the copies that --perturb-speed makes
+LEAST_MEL_ENERGY = 2.0**-23  # float32's epsilon, at which fbank stops
 SILENCE = math.log(1e-10)  # the energy that lhotse and icefall pad with
 FEATURE_SETTINGS = {
     "type": "kaldi-fbank",

@@ -11,14 +11,13 @@ from lhotse.features.kaldi.layers import create_frame_window, get_mel_banks
 from torch import Tensor
 from torch.nn import functional
 
-from recipe_guard.common.features import FRAME_SAMPLES, NUM_MEL_BINS, SAMPLE_RATE, SILENCE
+from recipe_guard.common.features import FRAME_SAMPLES, LEAST_MEL_ENERGY, NUM_MEL_BINS, SAMPLE_RATE, SILENCE
 from recipe_guard.data.audio.fbank import BLOCK_FRAMES, WINDOW_SAMPLES, fbank_blocks
 from recipe_guard.data.audio.samples import Samples
 from recipe_guard.loading.loader import as_rows, features_from_shard, load_features, load_samples
 
 _CONFIG = FbankConfig()
 _FFT_SAMPLES = 512
-_LEAST_MEL_ENERGY = np.finfo(np.float32).eps
 _LEAST_ENERGY = 1e-10
 
 
@@ -93,4 +92,4 @@ def _fast_fbank(samples: Samples) -> Samples:
     np.multiply(framed - offsets, window, out=frames[:, :WINDOW_SAMPLES])
     parts = torch.fft.rfft(torch.from_numpy(frames)).numpy().view(np.float32)
     energies = torch.mm(torch.from_numpy(np.square(parts, out=parts)), filters).numpy()
-    return np.asarray(np.log(np.maximum(energies, _LEAST_MEL_ENERGY)))
+    return np.asarray(np.log(np.maximum(energies, LEAST_MEL_ENERGY)))

@@ -5,13 +5,15 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from recipe_guard.common.features import LEAST_MEL_ENERGY
+
 Samples = NDArray[np.float32]
 
 _LEAST_SHARE_LEFT = 0.25  # of the channels' energy, in their sum. Unrelated channels leave all of it
 
 LOUDEST_FLOAT = 100.0  # clipped or amplified audio passes 1, but only the scale of integers passes this
 
-_FLOOR = math.log(np.finfo(np.float32).eps)
+_FLOOR = math.log(LEAST_MEL_ENERGY)
 _LOUDEST_SILENCE = -11.0  # as far as dither in the last of 16 bits reaches
 _HIGHEST_MEAN = 5.0  # white noise at full scale has 4
 _KALDI_OFFSET = 2 * math.log(32768)

@@ -11,14 +11,13 @@ import soxr
 from numpy.random import Generator
 from scipy.signal import fftconvolve
 
-from recipe_guard.common.features import NUM_MEL_BINS, SAMPLE_RATE
+from recipe_guard.common.features import LEAST_MEL_ENERGY, NUM_MEL_BINS, SAMPLE_RATE
 from recipe_guard.data.audio.waveform import FULL_SCALE, in_16_bits
 from recipe_guard.loading.augmentation import bands, synthetic
 from recipe_guard.loading.augmentation.bands import BAND_HERTZ, Floats
 from recipe_guard.loading.augmentation.synthetic import log_uniform, random_curve
 
 _ROUNDING_VARIANCE = 1 / 12 / FULL_SCALE**2  # of 16-bit samples
-_LEAST_POWER = np.finfo(np.float32).eps  # at which fbank stops
 # Among utterances without words. Garbled speech is the nearest thing at hand to a bark, a cry or a sneeze.
 _ODDS_OF_GARBLING = 0.4
 _ODDS_OF_NOISE_ALONE = 0.95  # in the place of speech. The rest is the silence of a muted microphone
@@ -145,7 +144,7 @@ class Conditions:
         power *= 10 ** (self.channel / 10)
         if self.is_rounded:
             power += _ROUNDING_VARIANCE * bands.hiss(frames, self.place)
-        return np.asarray(np.log(power.clip(_LEAST_POWER, out=power), out=power))
+        return np.asarray(np.log(power.clip(LEAST_MEL_ENERGY, out=power), out=power))
 
     def on_waveform(self, samples: Floats, longest: int) -> Floats:
         spoken, before, after = self._lay_out(len(samples), longest)
