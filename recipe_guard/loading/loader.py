@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,10 +24,12 @@ from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import Origin, files_behind
 from recipe_guard.data.shar import read_entry
 from recipe_guard.guards.batch_checks import GuardedDataset
-from recipe_guard.loading.augmentation.augmenter import Augmenter
 from recipe_guard.runtime.activity import READING, doing
 from recipe_guard.runtime.loader_workers import worker_options
 from recipe_guard.runtime.random_streams import seed_everything
+
+if TYPE_CHECKING:  # it brings scipy.signal, which would cost every decoding command a second
+    from recipe_guard.loading.augmentation.augmenter import Augmenter
 
 # Many short time masks, which cannot hide a whole word. Time warping costs much and gives little.
 _SPEC_AUGMENT = SpecAugment(time_warp_factor=None, frames_mask_size=25)
@@ -127,7 +129,7 @@ class _Collate:
 @dataclass(frozen=True)
 class Augmentation:
     seed: str
-    augmenter: Augmenter
+    augmenter: "Augmenter"
     first_augmented_batch: float  # infinite for none
     first_masked_batch: float
 
