@@ -23,7 +23,11 @@ ONE_VALUE_FLAGS = {each.opts[0] for each in _OPTIONS} - {each.opts[0] for each i
 # Each command gets a process of its own, forked from one that has already spent the seconds of importing.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.utils.tensorboard", "lhotse", "scipy.signal", "numba", "pytest"]
+    [
+        *("torch", "torch._dynamo", "torch.utils.tensorboard", "lhotse", "lhotse.dataset", "scipy.signal", "pytest"),
+        *("numba", "numba.cpython.charseq", "numba.cpython.listobj", "numba.cpython.setobj", "numba.np.linalg"),
+        *("numba.np.arraymath", "numba.typed", "onnx", "hypothesis", "recipe_guard.cli"),
+    ]
 )
 
 
