@@ -24,6 +24,7 @@ from recipe_guard.data.cut_table import CutTable
 from recipe_guard.data.foreign_cuts import Origin, files_behind
 from recipe_guard.data.shar import read_entry
 from recipe_guard.guards.batch_checks import GuardedDataset
+from recipe_guard.loading.augmentation.options import LIGHT_MASKS
 from recipe_guard.runtime.activity import READING, doing
 from recipe_guard.runtime.loader_workers import worker_options
 from recipe_guard.runtime.random_streams import seed_everything
@@ -33,8 +34,7 @@ if TYPE_CHECKING:  # it brings scipy.signal, which would cost every decoding com
 
 # Many short time masks, which cannot hide a whole word. Time warping costs much and gives little.
 _SPEC_AUGMENT = SpecAugment(time_warp_factor=None, frames_mask_size=25)
-# Noise and a narrow band hide much already.
-_LIGHT_SPEC_AUGMENT = SpecAugment(None, features_mask_size=12, frames_mask_size=20, max_frames_mask_fraction=0.1)
+_LIGHT_SPEC_AUGMENT = SpecAugment(time_warp_factor=None, **LIGHT_MASKS)
 
 Augment = Callable[[Batch, list[int]], Batch]  # with the frames of each row
 

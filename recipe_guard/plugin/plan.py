@@ -93,6 +93,8 @@ class PlannedFlags:
             flags["--num-epochs"] = plan.epochs
             flags["--lr-epochs"] = _rounded(defaults["--lr-epochs"] * max(plan.epochs / ICEFALLS_EPOCHS, 1.0))
             self._add_warm_up(plan, per_epoch)
+            if self.exec_flags and self.size and not plan.is_finetuning:
+                flags["--use-ctc"] = True  # alone, a transducer spends much of a short run finding its alignments
         if plan.is_finetuning:
             # A low and nearly flat rate, with the model's own schedules at their end from the second batch on.
             flags |= {"--lr-batches": steps, "--lr-epochs": plan.epochs, "--ref-duration": 1 / _REFERENCE_BATCHES}

@@ -21,6 +21,7 @@ from recipe_guard.loading.augmentation.options import AugmentOptions
 from recipe_guard.plugin.plan import PlannedFlags, max_duration
 from recipe_guard.plugin.recipe import Recipe
 from recipe_guard.plugin.shapes import SIZES
+from recipe_guard.plugin.train.warm_up import augmented_share
 
 EDEN = {"--base-lr": 0.045, "--lr-batches": 7500, "--lr-epochs": 3.5, "--ref-duration": 600, "--num-epochs": 30}
 DEFAULTS = EDEN | dict.fromkeys(SIZES["tiny"], "1,1,1,1,1,1") | {"--num-buckets": 30, "--drop-last": True}
@@ -51,6 +52,21 @@ def test_every_warm_up_ends_early_in_a_smaller_corpus_run(hours):
     assert chosen["--lr-batches"] < steps / 2
     assert ours.get("--spec-aug-start-epoch", 1) < chosen["--num-epochs"] / 4
     assert ours.get("--spec-aug-start-epoch", 1) + ours.get("--spec-aug-wait-epochs", 0) < chosen["--num-epochs"] / 2
+
+
+@pytest.mark.parametrize(
+    ("hours", "flags", "is_finetuning", "gets_ctc"),
+    [(1, [], False, True), (960, [], False, False), (1, [], True, False), (1, ["--joiner-dim", "64"], False, False)],
+)
+def test_only_a_short_run_of_a_zipformer_that_we_shape_gets_a_ctc_head(hours, flags, is_finetuning, gets_ctc):
+    work, defaults = icefall_plan(hours * 3600, "cuda", is_finetuning=is_finetuning), DEFAULTS | {"--use-ctc": False}
+    (planned := PlannedFlags.of_size(None, work, defaults, flags)).add_schedule(work, 100, defaults)
+    assert planned.script_flags.get("--use-ctc", False) == gets_ctc
+
+
+def test_augmentation_reaches_a_recipes_utterances_little_by_little():
+    assert [augmented_share(epoch, plain_epochs=2) for epoch in (3, 10, 18, 30)] == [1 / 16, 0.5, 1, 1]
+    assert augmented_share(1, plain_epochs=0) == 1
 
 
 def test_a_recipe_without_eden_keeps_its_schedule():

@@ -60,6 +60,13 @@ def test_noise_and_gain_have_the_decibels_that_were_drawn():
     assert decibels(SPEECH) - decibels(quiet) == pytest.approx(30, abs=0.1)
 
 
+@pytest.mark.parametrize("share", [0, 0.25, 1])
+def test_only_the_share_of_utterances_is_changed(share):
+    plain, heard = batch_of([20] * 600), Augmenter(share=share)(batch_of([20] * 600), 0)
+    is_changed = (plain["inputs"] - heard["inputs"]).abs().amax((1, 2)) > 0
+    assert is_changed.float().mean() == pytest.approx(share, abs=0.07)
+
+
 @pytest.mark.parametrize("rows", [FEATURES, SPEECH[:16000].reshape(-1, 160)], ids=["fbank", "waveform"])
 @pytest.mark.also_with_k2
 def test_a_batch_keeps_its_shape_and_a_transcript_keeps_its_frames(rows):

@@ -27,6 +27,7 @@ class Augmenter:
 
     noises: Sequence[Noise] = ()
     rooms: Sequence[Room] = ()
+    share: float = 1.0  # of the utterances. The others stay as they are
 
     @classmethod
     def of(cls, options: AugmentOptions, experiment: Experiment) -> "Augmenter":
@@ -49,6 +50,8 @@ class Augmenter:
         texts, is_noise = list(supervisions["text"]), [False] * len(inputs)
         for row, end in enumerate(batches.ends(batch)):
             if not (0 < end == lengths[row] and texts[row] and np.abs(inputs[row, :end]).max() < _LARGEST_FEATURE):
+                continue
+            if self.share < 1 and rng.random() >= self.share:
                 continue
             others_have_words = any(texts[:row]) or any(texts[row + 1 :])
             wordless = Odds.wordless * min(_SHORT_FRAMES / end, 1) if others_have_words else 0

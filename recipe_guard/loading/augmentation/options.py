@@ -7,6 +7,9 @@ import click
 
 from recipe_guard.common.options import EXISTING_FOLDER, automatic, option
 
+# SpecAugment's sizes beside augmentation, whose noise and narrow band hide much already.
+LIGHT_MASKS = {"features_mask_size": 12, "frames_mask_size": 20, "max_frames_mask_fraction": 0.1}
+
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentOptions:

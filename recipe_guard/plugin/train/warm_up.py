@@ -1,8 +1,9 @@
-"""How a script's run begins, where it has no flag for that: its first weights, its warm-up and its first masks."""
+"""How a script's run begins, where it has no flag for that: its first weights, warm-up, masks and augmentation."""
 
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from lhotse.dataset import SpecAugment
@@ -11,6 +12,7 @@ from torch import nn
 from recipe_guard.experiment.checkpoints import require_kind
 from recipe_guard.experiment.finetuning import load_initial_weights, warn_of_random_parts
 from recipe_guard.experiment.plan import masks_wait_for_dev
+from recipe_guard.loading.augmentation.options import LIGHT_MASKS
 from recipe_guard.models.transducer import expect_blank
 from recipe_guard.plugin.options import ExecOptions
 from recipe_guard.plugin.script.loaders import holder_of
@@ -22,6 +24,7 @@ from recipe_guard.plugin.train.run_state import RunState
 _OUTPUT_LAYERS = re.compile(r"ctc_output(\.\d+)?|simple_am_proj|joiner(\.output_linear)?")
 _WARM_STEPS = ("warm_step", "model_warm_step")  # over which the pruned loss comes in
 _EDEN_SHARE = 0.25  # of those steps: 500 of 2,000 in the recipes
+_SLOWNESS_OF_AUGMENTATION = 8  # it takes so many times the plain epochs to reach every utterance
 
 
 def set_initial_weights(options: ExecOptions, arguments: Arguments) -> None:
@@ -47,6 +50,11 @@ def report_random_parts(load_model_params: Callable[..., Any], arguments: Argume
     return returned
 
 
+def augmented_share(epoch: int, plain_epochs: int) -> float:
+    """A Zipformer that meets it all at once unlearns its alignments, and a short run does not find them again."""
+    return min((epoch - plain_epochs) / (_SLOWNESS_OF_AUGMENTATION * plain_epochs), 1.0) if plain_epochs else 1.0
+
+
 class WarmUp:
     def __init__(self, options: ExecOptions) -> None:
         self._warm_step = options.warm_step
@@ -67,8 +75,11 @@ class WarmUp:
         loader, is_masked = arguments["train_dl"], self._is_masked(state)
         dataset = holder_of(loader).dataset
         ends_unmasked = state.params.get("num_epochs", math.inf) <= self._last_unmasked_epoch
-        if isinstance(dataset, AugmentedDataset) and (is_masked or self._augmenting.decided(ends_unmasked, None)):
-            dataset.seed = state.params.get("seed"), state.params["cur_epoch"]
+        starts_at_once = self._augmenting.decided(ends_unmasked, None)
+        if is_augmented := isinstance(dataset, AugmentedDataset) and bool(is_masked or starts_at_once):
+            dataset.seed = state.params.get("seed"), (epoch := state.params["cur_epoch"])
+            share = augmented_share(epoch, 0 if starts_at_once else self._first_masked_epoch - 1)
+            dataset.augmenter = replace(dataset.augmenter, share=share)
             if loader.num_workers:
                 dataset.augmenter.before_forking()
         if self._last_unmasked_epoch:
@@ -76,6 +87,7 @@ class WarmUp:
                 if isinstance(transform, SpecAugment):
                     usual = self._masking_odds.setdefault(transform, transform.p)
                     transform.p = usual if is_masked else 0.0
+                    vars(transform).update(LIGHT_MASKS if is_augmented else {})
 
     def _is_masked(self, state: RunState) -> bool:
         if self._first_masked_epoch <= (epoch := state.params["cur_epoch"]) <= self._last_unmasked_epoch:
