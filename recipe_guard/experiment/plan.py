@@ -79,7 +79,7 @@ class TrainingPlan:
             return ICEFALLS_EPOCHS
         at_one_hour, fewest, most = (100, 30, 100) if self.device_type == "cuda" else (30, 10, 40)
         if self.size == "mini" and self.device_type == "cpu":
-            at_one_hour = 42  # it goes on learning where tiny has stopped
+            at_one_hour, most = 65, 60  # it goes on learning where tiny has stopped
         epochs = round(min(max(at_one_hour / self.hours**0.2, fewest), most))
         return max(epochs // 2, fewest) if self.is_icefalls and self.device_type == "cpu" else epochs
 
