@@ -52,7 +52,7 @@ _methods_option = click.option(
     "methods",
     metavar=f"[{'|'.join(_OUR_METHODS)}]",
     multiple=True,
-    help="May be repeated. [default: the greedy search of each head, and with --lm or --hotwords its beam search too]",
+    help="May be repeated. [default: each head's greedy search. A large set, --lm and --hotwords add beam searches]",
 )
 
 

@@ -40,13 +40,14 @@ from recipe_guard.experiment.published import folder_of, results_folder
 from recipe_guard.runtime.processes import Pool
 from recipe_guard.runtime.ranks import process_group, writing_to
 from recipe_guard.runtime.supervisor import is_a_rank
-from recipe_guard.scoring.coverage import choose_splits
+from recipe_guard.scoring.coverage import Coverage, choose_splits
 from recipe_guard.scoring.error_rates import headline
 
 log = logging.getLogger(__name__)
 
 _NO_BUDGET = Tolerance(max_rejected=1)  # what is rejected counts in the score, as deleted
 _LONGEST_WAIT_FOR_A_RANK = timedelta(days=1)  # ranks meet only when they have finished a split
+_CHARACTERS_WORTH_A_BEAM = 15_000  # about 3,000 words. Fewer seldom tell a transducer's two searches apart
 
 Split = tuple[DataDir, str]
 
@@ -136,7 +137,7 @@ class _Decoding:
     def run(self, test_sets: Sequence[Split], dev_set: Split | None, stress: bool = False) -> None:
         """A language model is tuned on `dev_set`."""
         exp_dir, options, complaints = self._exp_dir, self._options, []
-        count = 1 if is_a_rank() else options.world_size
+        count, methods = 1 if is_a_rank() else options.world_size, self._methods_for(test_sets)
         # Over gloo, since the GPUs belong to the workers.
         with (
             process_group("gloo", _LONGEST_WAIT_FOR_A_RANK),
@@ -149,12 +150,10 @@ class _Decoding:
             threads = max(1, self._threads // count)
             workers = Workers(self.decoder, ranks, count, threads, options.stall_timeout, options.max_restarts)
             if dev_set:
-                tune_weights(workers, self._methods, *dev_set)
+                tune_weights(workers, methods, *dev_set)
             leaks, is_checked = find_leaks(self._model_dir, self.training_data, test_sets if ranks.rank == 0 else ())
-            stressed = {
-                split: StressTest(workers, self._methods, data, split).run() for data, split in test_sets if stress
-            }
-            for method, (data, split) in itertools.product(self._methods, test_sets):
+            stressed = {split: StressTest(workers, methods, data, split).run() for data, split in test_sets if stress}
+            for method, (data, split) in itertools.product(methods, test_sets):
                 of_split = SplitDecoder(workers, method, data, split, exp_dir)
                 of_split.coverage.leaks += leaks.get(split, ())
                 facts: Json = {} if is_checked else {"leaks_checked": False}
@@ -165,6 +164,13 @@ class _Decoding:
             self._score_base(workers, test_sets, leaks)
         if complaints:
             raise RecipeError(" ".join(dict.fromkeys(complaints)))
+
+    def _methods_for(self, test_sets: Sequence[Split]) -> list[str]:
+        if self._options.methods or "greedy_search" not in self._methods:
+            return self._methods
+        texts = (text for each in test_sets for text in Coverage.of_prepared(*each).texts.values())
+        beam = ["modified_beam_search"] if sum(map(len, texts)) >= _CHARACTERS_WORTH_A_BEAM else []
+        return list(dict.fromkeys(self._methods + beam))
 
     def _score_base(self, workers: Workers, test_sets: Sequence[Split], leaks: dict[str, list[str]]) -> None:
         """This comes last, since the base takes the model's place in memory."""

@@ -46,6 +46,17 @@ def test_sets_in_any_form_are_scored_beside_what_is_there(tmp_path, exp):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "flags", "has_beam"),
+    [(50, (), False), (5100, (), True), (5100, ("--decoding-method", "greedy_search"), False)],
+)
+def test_by_default_a_large_set_gets_the_beam_search_too(tmp_path, exp, words, flags, has_beam):
+    evaluate(exp, one_utterance(tmp_path / "calls", "GO " * words), *flags)
+    assert (exp / "decode/calls/greedy_search/score.json").exists()
+    assert (exp / "decode/calls/modified_beam_search/score.json").exists() == has_beam
+
+
+@pytest.mark.slow
 def test_stress_shows_what_a_model_of_clean_speech_cannot_hear(tmp_path, exp):
     calls = speech_dir(tmp_path / "calls", 6)
     done = evaluate(exp, calls, "--stress", "true")
