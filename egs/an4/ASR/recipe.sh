@@ -5,9 +5,3 @@ corpus=an4
 train=$data_dir/corpus/an4/train
 dev=$data_dir/corpus/an4/dev
 test=("$data_dir/corpus/an4/test")
-
-perturb_speed=true
-size=tiny
-num_epochs=28
-max_duration=30
-train_flags=(--lr-epochs 7)
