@@ -1,6 +1,7 @@
 """Telling kinds of failure apart, and saving what can be saved of a batch. torch and k2 raise RuntimeError for all."""
 
 import gc
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -17,6 +18,7 @@ _OUT_OF_MEMORY = (
     "can't allocate memory",
     "not enough memory",
     "bad_alloc",
+    "could not create a primitive$",  # oneDNN. With "descriptor" after it, the shapes are at fault
     "cublas_status_alloc_failed",
     "cudnn_status_alloc_failed",
     "cudnn_status_internal_error_device_allocation_failed",
@@ -36,7 +38,7 @@ _STICKY = ("cuda error", "device-side assert", "illegal memory access", "cudnn_s
 def is_out_of_memory(error: BaseException) -> bool:
     message = str(error).lower()
     return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in message for sign in _OUT_OF_MEMORY)
+        isinstance(error, RuntimeError) and any(re.search(sign, message) for sign in _OUT_OF_MEMORY)
     )
 
 

@@ -11,11 +11,16 @@ from recipe_guard.runtime.failures import is_fatal, is_out_of_memory
         "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
         "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
         "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+        "could not create a primitive",
     ],
 )
 def test_the_libraries_failed_allocations_are_out_of_memory(message):
     assert is_out_of_memory(RuntimeError(message))
     assert not is_fatal(RuntimeError(message))
+
+
+def test_shapes_that_onednn_refuses_are_not_out_of_memory():
+    assert not is_out_of_memory(RuntimeError("could not create a primitive descriptor for a convolution"))
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((8, 0), "bf16"), ((9, 0), "bf16")])
