@@ -33,12 +33,15 @@ def score(
 
     Each is a Kaldi text file, or sclite's trn.
     """
+    from recipe_guard.data.sources.utterance import refuse_models_label
     from recipe_guard.scoring.coverage import read_reference_file, read_transcripts
     from recipe_guard.scoring.error_rates import ErrorRate, headline
 
     if out_dir and (out_dir / "hyp.txt").resolve() in (ref.resolve(), hyp.resolve()):
         raise click.UsageError(f"{out_dir}/hyp.txt is an input, and would be written over. Use another --out-dir.")
     coverage, hypotheses = read_reference_file(ref), read_transcripts(hyp)
+    for name in coverage.texts:
+        refuse_models_label(name, str(ref))
     if case := CASES[normalize_text]:
         hypotheses = coverage.normalize(hypotheses, case)
     coverage.speakers = read_transcripts(utt2spk) if utt2spk else {}

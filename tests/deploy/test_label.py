@@ -193,6 +193,7 @@ def test_labels_train_and_are_never_dev_or_test(tmp_path):
         ("import", "--data-dir", data, "--train", human, "--test", out),
         ("import", "--data-dir", data, "--train", out),
         ("evaluate", "--exp-dir", exp, "--test", out),
+        ("score", out / "text", out / "text"),
     ):
         assert "a model's labels" in run(*command, code=2).err
     for name in ("wav.scp", "text"):
