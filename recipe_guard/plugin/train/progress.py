@@ -39,7 +39,7 @@ def quieten_console() -> None:
     for handler in logging.getLogger().handlers:
         if not isinstance(handler, logging.FileHandler):
             handler.setLevel(logging.WARNING)
-            handler.addFilter(lambda record: "grad-norm quartiles" not in str(record.msg))  # routine, but a warning
+            handler.addFilter(lambda record: record.module != "optim")  # it reports routine clipping as warnings
 
 
 class ScriptProgress:
