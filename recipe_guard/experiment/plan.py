@@ -29,6 +29,7 @@ _SMALLEST_BATCH_SECONDS, _LARGEST_BATCH_SECONDS = 1.0, 4000.0
 
 ICEFALLS_EPOCHS = 30
 _ICEFALLS_HOURS = 900  # from here on, its recipes keep their own settings
+_HOURS_THAT_A_CPU_AFFORDS_ICEFALL = 15  # of audio, counting every epoch. Beyond it, a run gets down to half the epochs
 _ICEFALLS_WARM_UP_SHARE = 0.08  # of the steps. With 25,000, that is its own 2,000
 
 _BASE_LR = {"tiny": 4e-3, "mini": 6e-3, "small": 3e-3, "medium": 2e-3, "large": 1.5e-3}  # of our Conformer
@@ -81,7 +82,10 @@ class TrainingPlan:
         if self.size == "mini" and self.device_type == "cpu":
             at_one_hour, most = 65, 60  # it goes on learning where tiny has stopped
         epochs = round(min(max(at_one_hour / self.hours**0.2, fewest), most))
-        return max(epochs // 2, fewest) if self.is_icefalls and self.device_type == "cpu" else epochs
+        if self.is_icefalls and self.device_type == "cpu":
+            affordable = 0 if self.is_finetuning else round(_HOURS_THAT_A_CPU_AFFORDS_ICEFALL / self.hours)
+            return max(min(epochs, affordable), epochs // 2, fewest)
+        return epochs
 
     @property
     def batch_seconds(self) -> float:
@@ -178,10 +182,15 @@ class Schedule:
         return f"--lr-epochs {self.lr_epochs:.3g}" if self.lr_epochs else f"falling to 0 by epoch {self.last_epoch}"
 
 
+def epochs_to_align(experiment: Experiment, epoch: int, ranks: "Ranks") -> int:
+    """By dev, at the start of `epoch`: 0 without dev, and `epoch` if it is still to come. Every rank asks."""
+    dev = [point for point in read_history(experiment.root).dev if point.epoch < epoch] if ranks.rank == 0 else []
+    aligned = (point.epoch for point in dev if any(rate < _ALIGNED_PERCENT for rate in point.percent.values()))
+    return max(ranks.gather(min(aligned, default=epoch if dev else 0)))
+
+
 def masks_wait_for_dev(experiment: Experiment, epoch: int, ranks: "Ranks") -> bool:
     """Every rank asks, at the start of an epoch that could go either way."""
-    dev = read_history(experiment.root).dev if ranks.rank == 0 else []
-    best = min((rate for point in dev if point.epoch < epoch for rate in point.percent.values()), default=0.0)
-    if is_waiting := best >= _ALIGNED_PERCENT:
+    if is_waiting := epochs_to_align(experiment, epoch, ranks) == epoch:
         log.info(f"Epoch {epoch} puts SpecAugment off: dev has not yet been under {_ALIGNED_PERCENT:.0f}%.")
-    return any(ranks.gather(is_waiting))
+    return is_waiting

@@ -1,12 +1,14 @@
 """A recipe's schedules, fitted to the corpus."""
 
 import os
+import re
 import shutil
 from functools import partial
 
 import pytest
 from builders import score, wav
 from commands import run, start
+from lhotse.dataset import SpecAugment
 from scripts import TOY, checkpoint, own_data, publish_repository, train_toy, two_ranks
 from test_both_trainers import icefall_train
 from test_icefall import BATCHES, RECIPES
@@ -17,7 +19,8 @@ from recipe_guard.common.options import Folders
 from recipe_guard.experiment.finetuning import Finetuning
 from recipe_guard.experiment.plan import TrainingPlan
 from recipe_guard.guards.options import RunOptions
-from recipe_guard.loading.augmentation.options import AugmentOptions
+from recipe_guard.loading.augmentation.augmenter import Augmenter
+from recipe_guard.loading.augmentation.options import LIGHT_MASKS, AugmentOptions
 from recipe_guard.plugin.plan import PlannedFlags, max_duration
 from recipe_guard.plugin.recipe import Recipe
 from recipe_guard.plugin.shapes import SIZES
@@ -65,8 +68,46 @@ def test_only_a_short_run_of_a_zipformer_that_we_shape_gets_a_ctc_head(hours, fl
 
 
 def test_augmentation_reaches_a_recipes_utterances_little_by_little():
-    assert [augmented_share(epoch, plain_epochs=2) for epoch in (3, 10, 18, 30)] == [1 / 16, 0.5, 1, 1]
+    assert [augmented_share(epoch, plain_epochs=2) for epoch in (3, 4, 6, 30)] == [0.25, 0.5, 1, 1]
     assert augmented_share(1, plain_epochs=0) == 1
+
+
+def _telling_of_augmentation():
+    augment, mask = Augmenter.__call__, SpecAugment.forward
+
+    def augment_aloud(self, batch, seed, *more):
+        print(f"epoch {seed[1]} augments {self.share}", flush=True)
+        return augment(self, batch, seed, *more)
+
+    def mask_aloud(self, *arguments, **options):
+        print(f"masks {self.features_mask_size} bins", flush=True)
+        return mask(self, *arguments, **options)
+
+    Augmenter.__call__, SpecAugment.forward = augment_aloud, mask_aloud
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dev_percents", "shares"),
+    [((40, 60), {2: 0.5, 3: 1.0, 4: 1.0}), ((90, 40), {3: 0.25, 4: 0.5}), ((90, 90), {4: 1 / 6})],
+)
+def test_that_share_grows_from_where_dev_lets_it_start_and_the_masks_are_light(
+    prepared, tmp_path, dev_percents, shares
+):
+    flags = "--max-duration", 100, "--enable-spec-aug", 1
+    guards = "--augment", "auto", "--spec-aug-start-epoch", 2, "--spec-aug-wait-epochs", 2
+    train_toy(prepared, tmp_path, *flags, "--num-epochs", 1, guards=guards)
+    for epoch, percent in enumerate(dev_percents, 1):
+        History(tmp_path).dev_errors(step=epoch, epoch=epoch, metric="wer", percent={"ctc": percent})
+    flags += "--start-epoch", 2, "--num-epochs", 4
+    said = train_toy(prepared, tmp_path, *flags, guards=guards, setup=_telling_of_augmentation).out
+    assert {int(epoch): float(share) for epoch, share in re.findall(r"epoch (.) augments (.+)", said)} == shares
+    assert set(re.findall(r"augments .+\nmasks (\d+)", said)) == {str(LIGHT_MASKS["features_mask_size"])}
+
+
+@pytest.mark.parametrize(("hours", "epochs"), [(0.4, 36), (0.7, 21), (4.55, 11), (100, 10)])
+def test_on_a_cpu_only_a_small_corpus_gets_all_of_our_conformers_epochs(hours, epochs):
+    assert icefall_plan(hours * 3600, "cpu").epochs == epochs
 
 
 def test_a_recipe_without_eden_keeps_its_schedule():

@@ -11,7 +11,7 @@ from torch import nn
 
 from recipe_guard.experiment.checkpoints import require_kind
 from recipe_guard.experiment.finetuning import load_initial_weights, warn_of_random_parts
-from recipe_guard.experiment.plan import masks_wait_for_dev
+from recipe_guard.experiment.plan import epochs_to_align, masks_wait_for_dev
 from recipe_guard.loading.augmentation.options import LIGHT_MASKS
 from recipe_guard.models.transducer import expect_blank
 from recipe_guard.plugin.options import ExecOptions
@@ -24,7 +24,7 @@ from recipe_guard.plugin.train.run_state import RunState
 _OUTPUT_LAYERS = re.compile(r"ctc_output(\.\d+)?|simple_am_proj|joiner(\.output_linear)?")
 _WARM_STEPS = ("warm_step", "model_warm_step")  # over which the pruned loss comes in
 _EDEN_SHARE = 0.25  # of those steps: 500 of 2,000 in the recipes
-_SLOWNESS_OF_AUGMENTATION = 8  # it takes so many times the plain epochs to reach every utterance
+_SLOWNESS_OF_AUGMENTATION = 2  # it takes so many times the plain epochs to reach every utterance
 
 
 def set_initial_weights(options: ExecOptions, arguments: Arguments) -> None:
@@ -72,13 +72,13 @@ class WarmUp:
         if "train_dl" not in arguments or (self._augmenting.augment is False and not self._last_unmasked_epoch):
             return
         # The loader's workers are forked anew for each epoch, and so see what is set here.
-        loader, is_masked = arguments["train_dl"], self._is_masked(state)
-        dataset = holder_of(loader).dataset
+        loader, epoch, plain_epochs = arguments["train_dl"], state.params["cur_epoch"], self._plain_epochs(state)
+        dataset, is_masked = holder_of(loader).dataset, epoch > plain_epochs
         ends_unmasked = state.params.get("num_epochs", math.inf) <= self._last_unmasked_epoch
         starts_at_once = self._augmenting.decided(ends_unmasked, None)
         if is_augmented := isinstance(dataset, AugmentedDataset) and bool(is_masked or starts_at_once):
-            dataset.seed = state.params.get("seed"), (epoch := state.params["cur_epoch"])
-            share = augmented_share(epoch, 0 if starts_at_once else self._first_masked_epoch - 1)
+            dataset.seed = state.params.get("seed"), epoch
+            share = augmented_share(epoch, 0 if starts_at_once else plain_epochs)
             dataset.augmenter = replace(dataset.augmenter, share=share)
             if loader.num_workers:
                 dataset.augmenter.before_forking()
@@ -89,7 +89,9 @@ class WarmUp:
                     transform.p = usual if is_masked else 0.0
                     vars(transform).update(LIGHT_MASKS if is_augmented else {})
 
-    def _is_masked(self, state: RunState) -> bool:
-        if self._first_masked_epoch <= (epoch := state.params["cur_epoch"]) <= self._last_unmasked_epoch:
-            return not masks_wait_for_dev(state.experiment, epoch, state.rules.ranks)
-        return bool(epoch > self._last_unmasked_epoch)
+    def _plain_epochs(self, state: RunState) -> int:
+        """Those before the masks. While they wait for dev, that is the most that they would wait."""
+        fewest, most, epoch = self._first_masked_epoch - 1, self._last_unmasked_epoch, state.params["cur_epoch"]
+        if fewest < epoch <= most and masks_wait_for_dev(state.experiment, epoch, state.rules.ranks):
+            return most
+        return min(max(epochs_to_align(state.experiment, epoch, state.rules.ranks), fewest), most)
