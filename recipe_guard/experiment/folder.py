@@ -26,6 +26,7 @@ EXPORT_RECORD = "export.json"
 
 _PROVENANCE, _AVERAGING = "made_from.json", "averaging.json"
 _AVERAGED_SHARES = (1 / 4, 1 / 3, 1 / 6, 1 / 2, 1 / 10, 0)  # of the epochs, for dev to try. A tie goes to the earlier
+_TIE = 0.015  # in points: what rounding each head's percentage can make of as many errors
 _MOST_AVERAGED_WITHOUT_DEV = 10
 
 
@@ -169,7 +170,8 @@ class Experiment:
             return None
         counts = dict.fromkeys(min(max(int(share * last), 1), self._in_a_row(last)) for share in _AVERAGED_SHARES)
         tried = {count: dev_errors(self._as_there(last, count)) for count in counts}
-        best = self._as_there(last, min(tried, key=lambda count: sum(tried[count].values())))
+        totals = {count: sum(percent.values()) for count, percent in tried.items()}
+        best = self._as_there(last, next(count for count in counts if totals[count] < min(totals.values()) + _TIE))
         choice = {"epoch": last, "avg": best.count, "use_averaged_model": best.is_running}
         write_json(self.root / _AVERAGING, choice | {"dev": [{"avg": avg, **each} for avg, each in tried.items()]})
         return best

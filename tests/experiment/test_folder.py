@@ -59,6 +59,14 @@ def test_one_rule_gives_the_weights_of_either_kind(tmp_path, kind, usual, chosen
         experiment.average(epoch=5, count=6)
 
 
+@pytest.mark.parametrize(("of_one_epoch", "chosen"), [((2.22, 2.22), 3), ((2.22, 2.17), 1)])
+def test_as_many_errors_are_a_tie_however_they_were_rounded(tmp_path, of_one_epoch, chosen):
+    def dev_errors(average):
+        return dict(zip(("transducer", "ctc"), of_one_epoch if average.count == 1 else (1.67, 2.78), strict=True))
+
+    assert trained(tmp_path, ours).choose_average(dev_errors).count == chosen
+
+
 @pytest.mark.parametrize("has_chosen", [True, False])
 @pytest.mark.parametrize("kind", [ours, icefalls])
 def test_a_folder_that_has_lost_an_averaged_epoch_gives_no_other_weights(tmp_path, kind, has_chosen):
