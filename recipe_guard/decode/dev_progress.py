@@ -48,6 +48,7 @@ class DevProgress:
         dev_manifests: Sequence[Path],
         num_epochs: int,
         warm_step: int,
+        is_mid_epoch: bool = False,
         front_end: FrontEnd = TrainedModel.front_end,
     ) -> None:
         self._exp_dir, self._num_epochs = exp_dir, num_epochs
@@ -63,6 +64,7 @@ class DevProgress:
         self._metric = choose_metric(self._texts.values())
         self._overdue_at = max(_WARM_UPS_TO_WAIT * warm_step, _FEWEST_STEPS_TO_WAIT)
         self._began, self._epochs_timed, self._has_warned = time.monotonic(), 0, False
+        self._is_mid_epoch = is_mid_epoch
 
     def before_finetuning(self, model: TrainedModel | None) -> Percent:
         if percent := self._measure(model, epoch=0, step=0):
@@ -73,10 +75,8 @@ class DevProgress:
     def after_epoch(self, model: TrainedModel | None, epoch: int, step: int) -> Percent:
         """`model` is None if it is of a kind that only its own scripts can decode."""
         percent = self._of_last_epoch = self._measure(model, epoch, step)
-        self._epochs_timed += 1
-        seconds_left = (time.monotonic() - self._began) / self._epochs_timed * (self._num_epochs - epoch)
         dev = f"dev {self._shown(percent)}; " if percent else ""
-        log.info(f"Epoch {epoch} of {self._num_epochs}: {dev}{timedelta(seconds=round(seconds_left))} left.")
+        log.info(f"Epoch {epoch} of {self._num_epochs}: {dev}{self._time_left(epoch)}.")
         if percent and min(percent.values()) >= USELESS_PERCENT and step >= self._overdue_at and not self._has_warned:
             log.warning(f"After {step:,} steps the model still recognises next to nothing. {_LIKELY_CAUSES}")
             self._has_warned = True
@@ -93,6 +93,14 @@ class DevProgress:
             log.info(f"Dev chooses --epoch {best.epoch} --avg {best.count}, with {self._shown(tried[best.count])}.")
             if before := read_history(self._exp_dir).before_finetuning:
                 log.info(f"Before fine-tuning, dev had {self._shown(before.percent)}.")
+
+    def _time_left(self, epoch: int) -> str:
+        epochs_left = self._num_epochs - epoch
+        if self._is_mid_epoch:  # the rest of an epoch does not tell how long a whole one takes
+            self._began, self._is_mid_epoch = time.monotonic(), False
+            return f"{plural(epochs_left, 'epoch')} left"
+        self._epochs_timed += 1
+        return f"{timedelta(seconds=round((time.monotonic() - self._began) / self._epochs_timed * epochs_left))} left"
 
     def _shown(self, percent: dict[str, float]) -> str:
         return f"{self._metric.upper()} " + ", ".join(f"{rate:.1f}% ({head})" for head, rate in percent.items())

@@ -58,8 +58,9 @@ class Loop:
         self._progress: DevProgress | None = None
         if run.ranks.rank == 0:
             dev = [DataDir(run.options.data_dir).cuts("dev")] if run.dev else []
+            warm_step, is_mid_epoch = run.schedule.warm_step, bool(run.position.batches_done)
             front_end = run.trainee.trained.front_end
-            self._progress = DevProgress(run.options.exp_dir, dev, run.num_epochs, run.schedule.warm_step, front_end)
+            self._progress = DevProgress(run.options.exp_dir, dev, run.num_epochs, warm_step, is_mid_epoch, front_end)
 
     def train(self) -> None:
         run = self._run

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from builders import WORDS_MODEL, events, score
@@ -11,6 +12,7 @@ from commands import run
 from scripts import TOY
 
 from recipe_guard.common.history import read_history
+from recipe_guard.decode import dev_progress
 from recipe_guard.decode.dev_progress import DevProgress
 from recipe_guard.decode.options import ModelOptions
 from recipe_guard.decode.trained_conformer import TrainedConformer
@@ -52,6 +54,16 @@ def test_a_model_that_recognises_nothing_well_past_its_warm_up_is_warned_of_once
         progress.after_epoch(model, epoch=2, step=step)
     (warning,) = [record.message for record in caplog.records if record.levelno == logging.WARNING]
     assert warning.startswith("After 2,100 steps the model still recognises next to nothing. Likely causes")
+
+
+def test_the_time_left_goes_by_whole_epochs(tmp_path, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(dev_progress, "time", clock := SimpleNamespace(monotonic=lambda: 0))
+    progress = DevProgress(tmp_path, [], num_epochs=5, warm_step=0, is_mid_epoch=True)
+    for epoch, now in ((2, 3), (3, 63), (4, 143)):
+        clock.monotonic = lambda now=now: now
+        progress.after_epoch(None, epoch, step=epoch)
+    assert [line.partition(": ")[2] for line in caplog.messages] == ["3 epochs left.", "0:02:00 left.", "0:01:10 left."]
 
 
 @pytest.mark.slow

@@ -51,7 +51,8 @@ class ScriptProgress:
             self._model = IcefallModel.in_training(unwrapped(model), Tokenizer.load(path), state.params, state.script)
         warm_step = options.warm_step or self._params.get("warm_step", 0)
         manifests = options.dev_cuts if self._model else ()
-        self._dev = DevProgress(state.exp_dir, manifests, self._params["num_epochs"], warm_step)
+        is_mid_epoch = bool(state.position.to_pass_over)
+        self._dev = DevProgress(state.exp_dir, manifests, self._params["num_epochs"], warm_step, is_mid_epoch)
         is_untouched_base = options.finetuning and not self._params.get("batch_idx_train")
         self.before_finetuning = self._dev.before_finetuning(self._model) if is_untouched_base else None
 

@@ -54,10 +54,10 @@ def _resumes_in_mid_epoch(flags: Mapping[str, Any]) -> bool:
 class EpochPosition:
     def __init__(self) -> None:
         self.batches_done: int | None = None  # None between epochs
-        self._to_pass_over = 0
+        self.to_pass_over = 0  # in the next epoch, since an earlier start trained on them
 
     def restore(self, sampler_state: Mapping[str, Any]) -> None:
-        self._to_pass_over = _epoch_statistics(sampler_state).get("kept_batches", 0)
+        self.to_pass_over = _epoch_statistics(sampler_state).get("kept_batches", 0)
 
     def correct(self, checkpoint: Mapping[str, Any]) -> None:
         if self.batches_done is not None and (statistics := _epoch_statistics(checkpoint.get("sampler") or {})):
@@ -65,7 +65,7 @@ class EpochPosition:
 
     def rest_of_epoch(self, loader: Any, params: Mapping[str, Any]) -> Any:
         """The loader, less what an earlier start trained on. None if that was the whole epoch."""
-        self.batches_done, self._to_pass_over = self._to_pass_over, 0
+        self.batches_done, self.to_pass_over = self.to_pass_over, 0
         if not self.batches_done or params.get("cur_batch_idx"):  # such a script passes over them itself
             return loader
         log.info(f"Resuming after batch {self.batches_done:,} of the epoch.")
