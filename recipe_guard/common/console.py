@@ -100,7 +100,7 @@ def progress(items: Iterable[T], title: str, total: int, done: int = 0) -> Itera
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('tch', 's')) else 's'}"
 
 
 def some(names: Sequence[str], most: int = 5) -> str:
