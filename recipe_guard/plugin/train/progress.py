@@ -10,6 +10,7 @@ from torch import nn
 
 from recipe_guard.common.console import progress
 from recipe_guard.decode.dev_progress import DevProgress
+from recipe_guard.decode.options import ModelOptions
 from recipe_guard.experiment.checkpoints import Average
 from recipe_guard.models.tokenizer import Tokenizer
 from recipe_guard.plugin.options import ExecOptions
@@ -40,6 +41,16 @@ def quieten_console() -> None:
         if not isinstance(handler, logging.FileHandler):
             handler.setLevel(logging.WARNING)
             handler.addFilter(lambda record: record.module != "optim")  # it reports routine clipping as warnings
+
+
+def choose_epochs_of_an_earlier_start(state: RunState, options: ExecOptions) -> None:
+    """For a run that was stopped after its last epoch, before dev had chosen."""
+
+    def averaged(average: Average) -> IcefallModel:
+        weights = ModelOptions(epoch=average.epoch, avg=average.count, icefall_recipe=state.script.parent)
+        return IcefallModel.load(state.exp_dir, weights)
+
+    DevProgress(state.exp_dir, options.dev_cuts, num_epochs=0, warm_step=0).choose_epochs(averaged)
 
 
 class ScriptProgress:

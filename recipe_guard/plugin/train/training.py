@@ -22,7 +22,7 @@ from recipe_guard.plugin.script.loaders import intercept_loaders
 from recipe_guard.plugin.script.patching import Arguments, Checklist, Script
 from recipe_guard.plugin.train.cuts import ScriptCuts, do_without_musan
 from recipe_guard.plugin.train.loaders import TrainingLoaders
-from recipe_guard.plugin.train.progress import ScriptProgress
+from recipe_guard.plugin.train.progress import ScriptProgress, choose_epochs_of_an_earlier_start
 from recipe_guard.plugin.train.resuming import LoaderWith, resume_after_restart, save_in_mid_epoch
 from recipe_guard.plugin.train.run_state import RunState
 from recipe_guard.plugin.train.steps import Steps
@@ -102,6 +102,8 @@ class Training:
             self._state.finish()
             if self._progress:
                 self._progress.choose_epochs()
+            elif self._state.history and self._options.progress:
+                choose_epochs_of_an_earlier_start(self._state, self._options)
         finally:
             if self._state.history:
                 self._state.history.ended(sys.exception())
