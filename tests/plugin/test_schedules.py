@@ -13,7 +13,7 @@ from scripts import TOY, checkpoint, own_data, publish_repository, train_toy, tw
 from test_both_trainers import icefall_train
 from test_icefall import BATCHES, RECIPES
 
-from recipe_guard.common.files import read_jsonl, write_jsonl
+from recipe_guard.common.files import read_json, read_jsonl, write_jsonl
 from recipe_guard.common.history import History, read_history
 from recipe_guard.common.options import Folders
 from recipe_guard.experiment.finetuning import Finetuning
@@ -132,9 +132,11 @@ def test_a_large_batch_leaves_enough_updates():
 @pytest.mark.parametrize("world_size", [1, 4])
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
 @pytest.mark.parametrize("hours", [2, 10, 100])
-def test_both_trainers_get_the_same_batches_and_the_same_wait_for_masks(hours, device, world_size):
+def test_both_trainers_get_the_same_batches_on_a_gpu_and_the_same_wait_for_masks(hours, device, world_size):
     ours, icefalls = (make(hours * 3600, device, world_size) for make in (TrainingPlan, icefall_plan))
-    assert max_duration(icefalls, [10.0]) == pytest.approx(ours.batch_seconds, abs=1)
+    assert max_duration(icefalls, [10.0]) == pytest.approx(
+        ours.batch_seconds if device == "cuda" else min(ours.batch_seconds, 40), abs=1
+    )
     assert icefalls.schedule(400).most_unmasked_steps == 1500
     assert ours.schedule(400).most_unmasked_steps == (0 if ours.size == "mini" else 1500)
 
@@ -274,6 +276,14 @@ def test_a_finished_zipformer_is_accelerated_and_does_not_pass_for_one_with_anot
     flags = "--", "--use-ctc", 1, "--causal", 1
     icefall_train(*command, *flags)
     assert "not 321" in icefall_train(*command, *flags, "--warm-step", 321, code=1).err
+
+
+@pytest.mark.slow
+@needs_icefall
+def test_a_run_that_was_stopped_after_its_last_epoch_still_lets_dev_choose(zipformer, tmp_path):
+    exp = shutil.copytree(zipformer / "exp", tmp_path / "exp", ignore=shutil.ignore_patterns("averaging.json"))
+    train_zipformer(zipformer / "data", exp, "--", "--use-ctc", 1, "--causal", 1)
+    assert read_json(exp / "averaging.json") == read_json(zipformer / "exp/averaging.json")
 
 
 @pytest.mark.slow
