@@ -30,7 +30,7 @@ _SMALLEST_BATCH_SECONDS, _LARGEST_BATCH_SECONDS = 1.0, 4000.0
 ICEFALLS_EPOCHS = 30
 _ICEFALLS_HOURS = 900  # from here on, its recipes keep their own settings
 _HOURS_THAT_A_CPU_AFFORDS_ICEFALL = 15  # of audio, counting every epoch. Beyond it, a run gets down to half the epochs
-_ICEFALLS_BATCH_SECONDS_ON_A_CPU = 40.0  # a Zipformer needs hundreds of steps to find its alignments, however large
+_ICEFALLS_BATCH_SECONDS_ON_A_CPU = 40.0  # more steps in an epoch take a Zipformer to its alignments sooner
 _ICEFALLS_WARM_UP_SHARE = 0.08  # of the steps. With 25,000, that is its own 2,000
 
 _BASE_LR = {"tiny": 4e-3, "mini": 6e-3, "small": 3e-3, "medium": 2e-3, "large": 1.5e-3}  # of our Conformer
