@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 Percent = dict[str, float] | None  # the error rate of each head, if dev could be decoded
 
 _WARM_UPS_TO_WAIT, _FEWEST_STEPS_TO_WAIT = 4, 1000
+_POINTS_OF_PROGRESS = 10  # on dev, since half of the steps ago: a model that gains so many is only slow
 _MOST_SECONDS = 600  # of dev
 _AT_A_TIME = 32
 _LIKELY_CAUSES = (
@@ -77,7 +78,7 @@ class DevProgress:
         percent = self._of_last_epoch = self._measure(model, epoch, step)
         dev = f"dev {self._shown(percent)}; " if percent else ""
         log.info(f"Epoch {epoch} of {self._num_epochs}: {dev}{self._time_left(epoch)}.")
-        if percent and min(percent.values()) >= USELESS_PERCENT and step >= self._overdue_at and not self._has_warned:
+        if percent and step >= self._overdue_at and not self._has_warned and self._is_stuck(percent, step):
             log.warning(f"After {step:,} steps the model still recognises next to nothing. {_LIKELY_CAUSES}")
             self._has_warned = True
         return percent
@@ -93,6 +94,11 @@ class DevProgress:
             log.info(f"Dev chooses --epoch {best.epoch} --avg {best.count}, with {self._shown(tried[best.count])}.")
             if before := read_history(self._exp_dir).before_finetuning:
                 log.info(f"Before fine-tuning, dev had {self._shown(before.percent)}.")
+
+    def _is_stuck(self, percent: dict[str, float], step: int) -> bool:
+        halfway = [point for point in read_history(self._exp_dir).dev if point.step <= step / 2]
+        now, then = min(percent.values()), min((min(point.percent.values()) for point in halfway), default=0)
+        return now >= max(USELESS_PERCENT, min(then, 100) - _POINTS_OF_PROGRESS)
 
     def _time_left(self, epoch: int) -> str:
         epochs_left = self._num_epochs - epoch

@@ -11,7 +11,7 @@ from builders import WORDS_MODEL, events, score
 from commands import run
 from scripts import TOY
 
-from recipe_guard.common.history import read_history
+from recipe_guard.common.history import History, read_history
 from recipe_guard.decode import dev_progress
 from recipe_guard.decode.dev_progress import DevProgress
 from recipe_guard.decode.options import ModelOptions
@@ -54,6 +54,14 @@ def test_a_model_that_recognises_nothing_well_past_its_warm_up_is_warned_of_once
         progress.after_epoch(model, epoch=2, step=step)
     (warning,) = [record.message for record in caplog.records if record.levelno == logging.WARNING]
     assert warning.startswith("After 2,100 steps the model still recognises next to nothing. Likely causes")
+
+
+@pytest.mark.parametrize(("halfway", "warnings"), [(97.0, 0), (84.0, 1)])
+def test_a_model_that_is_only_slow_is_not_warned_of(tmp_path, caplog, monkeypatch, halfway, warnings):
+    History(tmp_path).dev_errors(step=1000, epoch=1, metric="wer", percent={"ctc": halfway})
+    monkeypatch.setattr(DevProgress, "_measure", lambda *_: {"ctc": 81.0})
+    DevProgress(tmp_path, [], num_epochs=9, warm_step=500).after_epoch(None, epoch=2, step=2000)
+    assert caplog.text.count("next to nothing") == warnings
 
 
 def test_the_time_left_goes_by_whole_epochs(tmp_path, caplog, monkeypatch):
