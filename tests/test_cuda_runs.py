@@ -86,9 +86,10 @@ def test_a_recipe_on_two_devices_that_run_out_of_memory(folders, two_devices, tm
 @needs_icefall
 @pytest.mark.parametrize(("precision", "splits"), [("bf16", False), ("fp16", True)])
 def test_an_accelerated_zipformer(folders, request, tmp_path, precision, splits):
-    flags = (*request.getfixturevalue("two_devices"), "--memory-limit", 0.2) if splits else ()
+    flags = (*request.getfixturevalue("two_devices"), "--memory-limit", 0.12) if splits else ()
     flags += "--num-epochs", 1, "--max-duration", 30, f"--use-{precision}", "true"
-    run("icefall-train", ZIPFORMER, *folders, *flags, "--", *TINY.split())
+    own = *TINY.split(), "--master-port", rank_environments(2)[0]["MASTER_PORT"]
+    run("icefall-train", ZIPFORMER, *folders, *flags, "--", *own)
     assert {event["action"] for event in events(tmp_path)} == ({"split"} if splits else set())
     assert_decodes(folders)
 
